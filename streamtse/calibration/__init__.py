@@ -1,0 +1,1 @@
+"""Choosing number formats, and the audio that they are judged on."""

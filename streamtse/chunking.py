@@ -1,0 +1,57 @@
+"""The time grid shared by the model, the exporter and the runtime."""
+
+import math
+from dataclasses import dataclass
+
+from streamtse.errors import SettingError
+
+SAMPLE_RATE = 16_000
+MEL_HOP = 256
+CODEC_HOP = 640
+# The shortest span that holds whole numbers of both kinds of frame: 5 mel and 2 codec.
+GRID_MS = 80
+MAX_CHUNK_MS = 4_000
+MAX_CONTEXT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a stream is cut up, and how much of it the model remembers."""
+
+    chunk_ms: int
+    context_seconds: float
+
+    def __post_init__(self) -> None:
+        if self.chunk_ms % GRID_MS or not GRID_MS <= self.chunk_ms <= MAX_CHUNK_MS:
+            nearest = min(max(round(self.chunk_ms / GRID_MS), 1) * GRID_MS, MAX_CHUNK_MS)
+            raise SettingError(
+                f"A chunk must be a multiple of {GRID_MS} ms, from {GRID_MS} to {MAX_CHUNK_MS}, "
+                f"but is {self.chunk_ms}. Try {nearest}."
+            )
+        if not self.chunk_ms / 1000 <= self.context_seconds <= MAX_CONTEXT_SECONDS:
+            raise SettingError(
+                f"The context is {self.context_seconds:g} s. Choose one from the chunk's length "
+                f"({self.chunk_ms / 1000:g} s) to {MAX_CONTEXT_SECONDS} s."
+            )
+
+    @property
+    def samples(self) -> int:
+        return self.chunk_ms * SAMPLE_RATE // 1000
+
+    @property
+    def mel_frames(self) -> int:
+        return self.samples // MEL_HOP
+
+    @property
+    def codec_frames(self) -> int:
+        return self.samples // CODEC_HOP
+
+    @property
+    def blocks(self) -> int:
+        """Chunks in the ring, the current one included."""
+        return round(self.context_seconds * 1000) // self.chunk_ms
+
+
+def frames_covering(samples: int) -> int:
+    """The number of mel frames that it takes to see `samples` samples."""
+    return math.ceil(samples / MEL_HOP)

@@ -1,0 +1,117 @@
+"""ONNX Runtime's INT8 operators for the CPU, as modules for tracing.
+
+Weights have a scale for each output. An activation's scale is found at run time over one stream's
+rows, so graphs made of these must have a single slot.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.calibration.int8 import quantise
+from streamtse.export.operators import FusedLstm, operator
+from streamtse.model.layout import HIDDEN, View
+from streamtse.model.ring import CachedAttention, Tensors
+from streamtse.model.stack import Heads
+
+
+def int8_matmul(x: Tensor, matrix: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    inputs = [x, matrix, scale] + ([] if bias is None else [None, bias])
+    shape = (*x.shape[:-1], matrix.shape[-1])
+    return operator("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype, shape)
+
+
+class Int8Linear(nn.Module):
+    matrix: Tensor
+    scale: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        matrix, scale = quantise(weight.detach().T, 0)
+        self.register_buffer("matrix", matrix.contiguous())
+        self.register_buffer("scale", scale[0])
+        self.register_buffer("bias", bias.detach())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return int8_matmul(x, self.matrix, self.scale, self.bias)
+
+
+class Int8Conv(nn.Module):
+    """A convolution of stride 1 as one product with its taps side by side."""
+
+    def __init__(self, conv: nn.Conv1d) -> None:
+        super().__init__()
+        assert conv.bias is not None
+        self.kernel = conv.kernel_size[0]
+        self.linear = Int8Linear(conv.weight.mT.flatten(1), conv.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, length = x.mT, x.shape[2] - self.kernel + 1
+        return self.linear(torch.cat([x[:, i : i + length] for i in range(self.kernel)], 2)).mT
+
+
+class Int8Upsample(nn.Module):
+    """A transposed convolution two strides long: each stride of output reads two frames."""
+
+    def __init__(self, conv: nn.ConvTranspose1d) -> None:
+        super().__init__()
+        assert conv.bias is not None
+        self.outputs, stride = conv.out_channels, conv.stride[0]
+        weight = torch.cat(conv.weight.split(stride, 2)).permute(2, 1, 0).flatten(0, 1)
+        self.linear = Int8Linear(weight, conv.bias.repeat(stride))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.pad(x.mT, (0, 0, 1, 1))
+        y = self.linear(torch.cat([x[:, 1:], x[:, :-1]], 2))
+        return y.reshape(len(y), -1, self.outputs).mT
+
+
+class Int8Lstm(FusedLstm):
+    weights_scale: Tensor
+    recurrent_scale: Tensor
+    zero: Tensor
+
+    def __init__(self, weights: Tensor, recurrent: Tensor, bias: Tensor) -> None:
+        super().__init__(weights, recurrent, bias)
+        for name in ("weights", "recurrent"):
+            matrix, scale = quantise(getattr(self, name).mT, 1)
+            self.register_buffer(name, matrix.contiguous())
+            self.register_buffer(f"{name}_scale", scale[0])
+        self.register_buffer("zero", torch.zeros_like(self.weights_scale, dtype=torch.int8))
+
+    def node(self) -> tuple[str, list[Tensor | None]]:
+        # The gaps are lengths, two initial states and peepholes.
+        constants = [self.weights, self.recurrent, self.bias, None, None, None, None]
+        scales = [self.weights_scale, self.zero, self.recurrent_scale, self.zero]
+        return "com.microsoft::DynamicQuantizeLSTM", constants + scales
+
+
+class Int8Attention(CachedAttention):
+    """Keys and the position table as bytes, since a step is bound by reading them.
+
+    Values stay FP32: their product would need the attention weights as bytes, which drops the
+    many small weights of a long ring.
+    """
+
+    table_scale: Tensor
+
+    def __init__(self, table: Tensor) -> None:
+        matrix, scale = quantise(table, 1)
+        super().__init__(matrix)
+        self.register_buffer("table_scale", scale)
+
+    def pack(self, key: Tensor, value: Tensor) -> Tensors:
+        matrix, scale = quantise(key.mT, 2)
+        return {"key": matrix, "key_scale": scale * key.shape[3] ** -0.5, "value": value}
+
+    def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        axis = 2 if part == "value" else 3
+        return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
+
+    def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
+        scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
+        by_distance = int8_matmul(heads.position_query, self.table, self.table_scale)
+        index = view.distance.int().expand_as(scores)
+        bias = operator("GatherElements", (by_distance, index), scores.dtype, scores.shape, axis=3)
+        return (scores + bias + view.mask).softmax(3) @ cache["value"]

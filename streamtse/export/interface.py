@@ -1,0 +1,77 @@
+"""Finds what each graph reads and writes, by running it on shapes alone."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from streamtse.model.codecs import DELAY_SAMPLES
+from streamtse.model.ring import Tensors
+from streamtse.model.steps import Steps
+from streamtse.runtime.manifest import GraphSpec, Manifest, TensorSpec
+
+START, NEXT = ".start", ".next"
+
+
+class _Watched(Mapping[str, Tensor]):
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+        self.read: Tensors = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read.setdefault(name, self.tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+
+def describe(
+    steps: Steps, model: str, weights_sha256: str, precision: str
+) -> tuple[Manifest, dict[str, list[str]]]:
+    """Return the manifest, and each graph's output names in the order that it returns them."""
+    programs = steps.programs()
+    graphs, output_names, starts = {}, {}, {}
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        tensors, caches = steps.zeros(1), steps.caches(1)
+        for graph in dict.fromkeys(name for program in programs.values() for name in program):
+            state = _Watched(tensors)
+            results = getattr(steps, graph)(state)
+            spec = graphs[graph] = GraphSpec(list(state.read), [], {}, {})
+            output_names[graph] = []
+            for name, value in results.items():
+                if graph in programs["enroll"]:
+                    output = name + START
+                    starts[output] = name
+                    spec.outputs.append(output)
+                elif name in state.read:
+                    output = name + NEXT
+                    (spec.in_place if name in caches else spec.updates)[output] = name
+                else:
+                    output = name
+                    spec.outputs.append(output)
+                output_names[graph].append(output)
+                tensors.setdefault(name, value)
+                tensors[output] = value
+    manifest = Manifest(
+        model=model,
+        weights_sha256=weights_sha256,
+        config=dataclasses.asdict(steps.model.config),
+        chunk_ms=steps.chunking.chunk_ms,
+        context_seconds=steps.chunking.context_seconds,
+        delay_samples=DELAY_SAMPLES,
+        top_k=steps.model.config.top_k,
+        precision=precision,
+        tensors={
+            name: TensorSpec(list(x.shape), str(x.dtype).removeprefix("torch."))
+            for name, x in tensors.items()
+        },
+        graphs=graphs,
+        programs=programs,
+        starts=starts,
+    )
+    return dataclasses.replace(manifest, tensors=manifest.buffers(list(graphs))), output_names

@@ -1,0 +1,92 @@
+"""Modules that trace to the ONNX operators we want. They are for tracing only, not for running."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.model.layout import View
+from streamtse.model.ring import CachedAttention, Tensors
+from streamtse.model.seanet import Recurrent
+from streamtse.model.stack import Heads, position_bias
+
+OPSET = 24
+
+
+def operator(
+    name: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, shape: Sequence[int],
+    **attributes: Any,
+) -> Tensor:  # fmt: skip
+    version = 1 if "::" in name else None
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=dtype, shape=list(shape), version=version
+    )
+
+
+def swap(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) -> None:
+    """Replace each module of this kind under `root` by its lowered form."""
+    for parent in list(root.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, kind):
+                setattr(parent, name, lower(child))
+
+
+class Elu(nn.Module):
+    """TensorRT-RTX cannot build Elu after an LSTM, and ONNX Runtime's is slower than this."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.maximum(x, torch.minimum(x, x.new_zeros(())).exp() - 1)
+
+
+class InPlaceAttention(CachedAttention):
+    def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=2)
+
+    def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
+        query = heads.content_query * heads.content_query.shape[3] ** -0.5
+        scores = query @ cache["key"].mT + position_bias(heads.position_query, self.table, view)
+        return scores.softmax(3) @ cache["value"]
+
+
+def lstm_layers(recurrent: Recurrent) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Each layer's input weights, recurrent weights and summed bias."""
+    layers: Any = recurrent.lstm.all_weights
+    return [(w.detach(), r.detach(), (a + b).detach()) for w, r, a, b in layers]
+
+
+class FusedLstm(nn.Module):
+    """One layer as ONNX's LSTM operator. [time, slots, width] in and out."""
+
+    weights: Tensor
+    recurrent: Tensor
+    bias: Tensor
+
+    def __init__(self, weights: Tensor, recurrent: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        # PyTorch orders the gates (input, forget, cell, output); ONNX (input, output, forget, cell).
+        weights, recurrent, bias = (
+            x.unflatten(0, (4, -1))[[0, 3, 1, 2]].flatten(0, 1)[None]
+            for x in (weights, recurrent, bias)
+        )
+        self.register_buffer("weights", weights)
+        self.register_buffer("recurrent", recurrent)
+        self.register_buffer("bias", F.pad(bias, (0, bias.shape[1])))
+
+    def node(self) -> tuple[str, list[Tensor | None]]:
+        return "LSTM", [self.weights, self.recurrent, self.bias]
+
+    def forward(self, x: Tensor) -> Tensor:
+        (name, constants), (time, slots, width) = self.node(), x.shape
+        y = operator(name, [x, *constants], x.dtype, (time, 1, slots, width), hidden_size=width)
+        return y.squeeze(1)
+
+
+class LoweredRecurrent(nn.Module):
+    def __init__(self, recurrent: Recurrent, layer: Callable[..., nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*(layer(*weights) for weights in lstm_layers(recurrent)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(x.permute(2, 0, 1)).permute(1, 2, 0)

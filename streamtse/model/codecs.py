@@ -1,0 +1,96 @@
+"""The two ways from the ARLM's latents to sound.
+
+A codec is given a chunk of the mixture with one hop of history in front. It returns a piece of the
+same span whose first hop fades in and whose last fades out, so pieces join by overlap-add. The
+last hop is what a stream holds back.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking
+from streamtse.model.config import ModelConfig
+from streamtse.model.features import BINS, WINDOW, decibels, hann, power
+from streamtse.model.level import limit, matching_gain
+from streamtse.model.seanet import SeanetDecoder, SeanetEncoder
+
+DELAY_SAMPLES = MEL_HOP
+
+
+class SeanetCodec(nn.Module):
+    """The paper's generative codec, with historical context and the level restored."""
+
+    fade_in: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.encoder = SeanetEncoder(config.codec_width, config.dimension)
+        self.decoder: nn.Module = SeanetDecoder(config.codec_width, config.dimension)
+        self.register_buffer("fade_in", hann()[:DELAY_SAMPLES].float(), persistent=False)
+
+    @staticmethod
+    def latent_places(chunking: Chunking) -> slice:
+        """Where in the ARLM's block the latents are read: at the tokens."""
+        return slice(chunking.mel_frames, chunking.mel_frames + chunking.codec_frames)
+
+    def forward(
+        self, latents: Tensor, mixture: Tensor, last_loudness: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Decode [history, chunk] latents. Return the piece, and its chunk's RMS [slots, 1]."""
+        samples = mixture.shape[1] - DELAY_SAMPLES
+        window = self.decoder(latents)
+        window = window - window.mean(1, keepdim=True)
+        if window.shape[1] > samples:
+            piece, again = window[:, -mixture.shape[1] :], window[:, -2 * samples : -samples]
+        else:
+            # With nothing decoded before the border, a mirror image keeps the fade continuous.
+            piece, again = F.pad(window[:, None], (DELAY_SAMPLES, 0), "reflect")[:, 0], None
+        piece = limit(piece * matching_gain(piece, mixture, again, last_loudness), mixture)
+        loudness = piece[:, DELAY_SAMPLES:].square().mean(1, keepdim=True).sqrt()
+        head, body, tail = piece.split([DELAY_SAMPLES, samples - DELAY_SAMPLES, DELAY_SAMPLES], 1)
+        return torch.cat([head * self.fade_in, body, tail * (1 - self.fade_in)], 1), loudness
+
+
+class EnvelopeCodec(nn.Module):
+    """The starter's codec: tokens are a spectral envelope, and decoding filters the mixture."""
+
+    inverse_fourier: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dimension = config.dimension
+        self.from_latents = nn.Linear(config.dimension, config.codec_width)
+        self.from_spectrum = nn.Linear(BINS, config.codec_width)
+        self.to_filter = nn.Linear(config.codec_width, BINS)
+        self.spectrum_weight = nn.Parameter(torch.zeros(BINS))
+        unit = torch.eye(BINS, dtype=torch.complex128)
+        window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
+        basis = torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window
+        self.register_buffer("inverse_fourier", basis.float(), persistent=False)
+
+    @staticmethod
+    def latent_places(chunking: Chunking) -> slice:
+        """Where in the ARLM's block the latents are read: at the frames that they filter."""
+        return slice(0, chunking.mel_frames)
+
+    def envelope(self, features: Tensor) -> Tensor:
+        """Log-mel features at the codec's frame rate and width: what the tokens quantise."""
+        frames = features.shape[1] * MEL_HOP // CODEC_HOP
+        return F.adaptive_avg_pool2d(features, (frames, self.dimension))
+
+    def filter_logits(self, latents: Tensor, spectrum: Tensor) -> Tensor:
+        db = decibels(power(spectrum))
+        # Only the frame's shape matters here, and 20 dB is about its spread.
+        shape = (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
+        hidden = F.silu(self.from_latents(latents) + self.from_spectrum(shape))
+        return self.to_filter(hidden) + self.spectrum_weight * shape
+
+    def synthesise(self, filter_logits: Tensor, spectrum: Tensor) -> Tensor:
+        gain = filter_logits.sigmoid()
+        frames = (spectrum * torch.cat([gain, gain], 2)) @ self.inverse_fourier
+        early, late = (half.flatten(1) for half in frames.split(MEL_HOP, 2))
+        return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
+
+    def forward(self, latents: Tensor, spectrum: Tensor) -> Tensor:
+        return self.synthesise(self.filter_logits(latents, spectrum), spectrum)

@@ -1,0 +1,83 @@
+"""Model sizes and switches, and the presets."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from streamtse.chunking import SAMPLE_RATE, frames_covering
+
+MEL_BANDS = 128
+TOKENS_PER_FRAME = 2
+History = Literal["none", "one", "full"]
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    width: int
+    heads: int
+    feed_forward: int
+    layers: int
+    conv_kernel: int = 0  # the Conformer's causal convolution module; 0 leaves it out
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    encoder: StackConfig
+    selm: StackConfig
+    arlm: StackConfig
+    dimension: int = 128  # of encoded frames, codebook vectors and latents
+    codec: Literal["seanet", "envelope"] = "seanet"
+    codec_width: int = 32  # SEANet's narrowest stage, or the envelope decoder's hidden layer
+    codebooks: int = 32
+    codebook_size: int = 1024
+    history: History = "one"  # earlier chunks of latents that the SEANet decoder reads again
+    voice_vector: bool = False
+    mel_centre_db: float = 0.0
+    mel_unit_db: float = 1.0
+    top_k: int = 25
+    reference_seconds: float = 5.0
+    context_seconds: float = 15.0  # the longest seen in training, and the export's default
+
+    @property
+    def reference_frames(self) -> int:
+        return frames_covering(round(self.reference_seconds * SAMPLE_RATE))
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
+        stacks = {name: StackConfig(**values[name]) for name in ("encoder", "selm", "arlm")}
+        return cls(**(values | stacks))
+
+
+PRESETS = {
+    "paper": ModelConfig(
+        encoder=StackConfig(512, 8, 2048, 6),
+        selm=StackConfig(512, 8, 2048, 10),
+        arlm=StackConfig(512, 8, 2048, 6),
+    ),
+    "starter": ModelConfig(
+        encoder=StackConfig(160, 5, 384, 3, conv_kernel=7),
+        selm=StackConfig(96, 3, 192, 2),
+        arlm=StackConfig(160, 5, 384, 4, conv_kernel=5),
+        dimension=160,
+        codec="envelope",
+        codec_width=256,
+        codebooks=2,
+        codebook_size=64,
+        voice_vector=True,
+        mel_centre_db=-40.0,
+        mel_unit_db=20.0,
+        top_k=1,
+        context_seconds=2.4,
+    ),
+    "tiny": ModelConfig(
+        encoder=StackConfig(16, 2, 32, 1, conv_kernel=3),
+        selm=StackConfig(32, 2, 32, 2),
+        arlm=StackConfig(16, 2, 32, 2),
+        dimension=16,
+        codec_width=2,
+        codebooks=2,
+        codebook_size=32,
+        top_k=4,
+        reference_seconds=1.5,
+        context_seconds=2.0,
+    ),
+}

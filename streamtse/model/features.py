@@ -1,0 +1,89 @@
+"""Causal log-mel features. Always FP32: they span 80 dB of power."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE
+from streamtse.model.config import MEL_BANDS, ModelConfig
+
+WINDOW = 2 * MEL_HOP
+BINS = WINDOW // 2 + 1
+RANGE_DB = 80.0
+POWER_FLOOR = 1e-10
+# RANGE_DB above the power floor, so that silence maps to the quietest feature.
+LEVEL_FLOOR_DB = -20.0
+LEVEL_FALL_DB_PER_FRAME = 3.0 * MEL_HOP / SAMPLE_RATE
+
+
+def hann() -> Tensor:
+    return torch.hann_window(WINDOW, dtype=torch.float64)
+
+
+def mel_filters() -> Tensor:
+    """Slaney's triangular filters with area normalisation. [BINS, MEL_BANDS]"""
+    log_step = math.log(6.4) / 27
+    top = 15 + math.log(SAMPLE_RATE / 2 / 1000) / log_step
+    mel = torch.linspace(0, top, MEL_BANDS + 2, dtype=torch.float64)
+    edges = torch.where(mel < 15, mel * 200 / 3, 1000 * ((mel - 15) * log_step).exp())
+    low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, BINS, dtype=torch.float64)[:, None]
+    triangle = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
+    return (triangle.clamp(min=0) * 2 / (high - low)).float()
+
+
+def after_silence(samples: Tensor) -> Tensor:
+    """Give a signal the hop of history that its first frame reads."""
+    return F.pad(samples, (MEL_HOP, 0))
+
+
+def power(spectrum: Tensor) -> Tensor:
+    real, imaginary = spectrum.split(BINS, -1)
+    return real * real + imaginary * imaginary
+
+
+def decibels(power: Tensor) -> Tensor:
+    return power.clamp(min=POWER_FLOOR).log() * (10 / math.log(10))
+
+
+class Features(nn.Module):
+    fourier: Tensor
+    filters: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.centre_db, self.unit_db = config.mel_centre_db, config.mel_unit_db
+        # A matrix product, because TensorRT has no DFT operator.
+        basis = torch.fft.rfft(torch.diag(hann()))
+        fourier = torch.cat([basis.real, basis.imag], 1).float()
+        self.register_buffer("fourier", fourier, persistent=False)
+        self.register_buffer("filters", mel_filters(), persistent=False)
+
+    def spectrum(self, samples: Tensor) -> Tensor:
+        """[slots, (1 + frames) * hop] to real then imaginary parts, [slots, frames, 2 * BINS]."""
+        hops = samples.unflatten(1, (-1, MEL_HOP))
+        return torch.cat([hops[:, :-1], hops[:, 1:]], 2) @ self.fourier
+
+    def mel_db(self, spectrum: Tensor) -> Tensor:
+        return decibels(power(spectrum) @ self.filters)
+
+    def relative(self, db: Tensor, level: Tensor) -> Tensor:
+        """Decibels as the networks read them: against each frame's level, floored and scaled."""
+        return ((db - level[:, :, None]).clamp(min=-RANGE_DB) - self.centre_db) / self.unit_db
+
+    def forward(self, spectrum: Tensor, level: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the features, and each frame's level: the slowly falling peak so far.
+
+        `level` [slots, 1] is that of the frame before. Levels are counted up from their floor,
+        so that a stream's state can start at zero.
+        """
+        db = self.mel_db(spectrum)
+        peak = db.amax(2) - LEVEL_FLOOR_DB
+        peak = torch.cat([torch.zeros_like(peak[:, :1]) if level is None else level, peak], 1)
+        frame = torch.arange(peak.shape[1], device=peak.device)
+        age = frame[1:, None] - frame
+        fall = torch.where(age >= 0, age * LEVEL_FALL_DB_PER_FRAME, 1e4)
+        levels = (peak[:, None] - fall).amax(2).clamp(min=0)
+        return self.relative(db, levels + LEVEL_FLOOR_DB), levels

@@ -1,0 +1,81 @@
+"""Who attends to whom, and at what distance. Training and the ring cache share this rule."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Not -inf: this fits FP16, and a padding row that sees nothing stays finite.
+HIDDEN = -10_000.0
+
+
+class Places(NamedTuple):
+    """Positions in a stream, each as (chunk, offset in that chunk's block). [slots or 1, count]"""
+
+    chunk: Tensor
+    offset: Tensor
+
+
+class View(NamedTuple):
+    """What each query sees of each key. [slots or 1, 1, queries, keys]"""
+
+    distance: Tensor  # an index into the layout's `distances`
+    mask: Tensor  # added to the scores
+
+    def rows(self, queries: slice) -> "View":
+        return View(self.distance[:, :, queries], self.mask[:, :, queries])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A pinned prefix, padded on its left, then one block of places for each chunk."""
+
+    block: int
+    blocks: int = 1  # chunks in sight, the current one included
+    prefix: int = 0
+    causal: bool = True  # otherwise a query sees all of its own block
+
+    @property
+    def capacity(self) -> int:
+        return self.prefix + self.blocks * self.block
+
+    @property
+    def distances(self) -> range:
+        """Every query-minus-key distance that can be visible."""
+        return range(0 if self.causal else 1 - self.block, self.capacity)
+
+    def places(self, count: int, device: torch.device) -> Places:
+        """The first `count` places of a stream."""
+        index = torch.arange(count, device=device)[None]
+        return Places(index // self.block, index % self.block)
+
+    def ring_places(self, chunk: Tensor) -> Places:
+        """What each row of the ring holds while `chunk` [slots] is being processed.
+
+        With 3 blocks, chunk 4 finds chunks (3, 4, 2). Chunk 1 finds (0, 1, -1): -1 is unwritten.
+        """
+        block, offset = self.places(self.blocks * self.block, chunk.device)
+        age = (chunk[:, None] + (self.blocks - block)) % self.blocks
+        return Places(chunk[:, None] - age, offset)
+
+    def view(
+        self, queries: Places, keys: Places, prefix_length: Tensor | None, padding: Tensor | int
+    ) -> View:
+        """Relate queries to [prefix, keys]. The first `padding` places of chunk 0 are empty."""
+        chunk, offset = queries.chunk[:, :, None], queries.offset[:, :, None]
+        key_chunk, key_offset = keys.chunk[:, None], keys.offset[:, None]
+        oldest = (chunk - (self.blocks - 1)).clamp(min=0)
+        distance = (chunk - key_chunk) * self.block + (offset - key_offset)
+        visible = (key_chunk >= oldest) & (distance >= 0 if self.causal else key_chunk <= chunk)
+        visible = visible & (keys.chunk * self.block + keys.offset >= padding)[:, None]
+        mask = torch.where(visible, 0.0, HIDDEN)
+        if prefix_length is not None:
+            # Counted as if the oldest kept chunk followed the prefix, so distances stay bounded.
+            from_end = torch.arange(self.prefix, 0, -1, device=chunk.device)
+            distance = torch.cat([(chunk - oldest) * self.block + offset + from_end, distance], 2)
+            prefix_mask = torch.where(from_end <= prefix_length[:, None, None], 0.0, HIDDEN)
+            rows = (prefix_mask.shape[0], mask.shape[1], -1)
+            mask = torch.cat([prefix_mask.expand(rows), mask.expand(rows)], 2)
+        index = (distance - self.distances.start).clamp(0, len(self.distances) - 1)
+        return View(index[:, None], mask[:, None])

@@ -1,0 +1,113 @@
+"""A stack's memory in a stream: the pinned prefix, then a ring of one block for each chunk."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from streamtse.model.layout import Layout, Places, View
+from streamtse.model.stack import Attention, Heads, Stack, relative_attention
+
+Tensors = dict[str, Tensor]
+
+
+class CachedAttention(nn.Module):
+    """One layer's cache format, and attention over it. Export targets override the methods."""
+
+    table: Tensor
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("table", table)
+
+    def pack(self, key: Tensor, value: Tensor) -> Tensors:
+        """The parts of the cache that stand for these places."""
+        return {"key": key, "value": value}
+
+    def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        """Put `new` into `cache`, in place, from row `start` [slots] on."""
+        rows = start[:, None] + torch.arange(new.shape[2], device=start.device)
+        return cache.scatter_(2, rows[:, None, :, None].expand_as(new), new)
+
+    def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
+        heads = heads._replace(key=cache["key"], value=cache["value"])
+        return relative_attention(heads, self.table, view)
+
+
+class Ring(nn.Module):
+    """What is fixed about one stack's cache. The state itself belongs to each stream."""
+
+    def __init__(
+        self, name: str, stack: Stack, layout: Layout, attention: type[CachedAttention]
+    ) -> None:
+        super().__init__()
+        self.name, self.layout, self.config, self.dtype = name, layout, stack.config, stack.dtype
+        self.layers = [
+            attention(layer.attention.position_table(layout.distances).detach())
+            for layer in stack.layers
+        ]
+        self.registered = nn.ModuleList(self.layers)
+
+    def pack(self, layers: list[tuple[Tensor, Tensor]]) -> Tensors:
+        """Name each layer's keys and values as state."""
+        return {
+            f"{self.name}.{layer}.{part}": x
+            for layer, (key, value) in enumerate(layers)
+            for part, x in self.layers[layer].pack(key, value).items()
+        }
+
+    def caches(self, slots: int) -> Tensors:
+        config = self.config
+        shape = (slots, config.heads, self.layout.capacity, config.width // config.heads)
+        places = torch.empty(shape, dtype=self.dtype, device="meta")
+        return self.pack([(places, places)] * config.layers)
+
+    def convolution_state(self, slots: int) -> Tensors:
+        if not self.config.conv_kernel:
+            return {}
+        shape = (slots, self.config.conv_kernel - 1, self.config.width)
+        history = torch.empty(shape, dtype=self.dtype, device="meta")
+        return {f"{self.name}.{layer}.history": history for layer in range(self.config.layers)}
+
+
+def if_active(state: Mapping[str, Tensor], name: str, new: Tensor) -> Tensors:
+    """Update a piece of state, except in the slots that sit this chunk out."""
+    active = state["active"].view(-1, *[1] * (new.ndim - 1)) > 0
+    return {name: torch.where(active, new, state[name])}
+
+
+class RingPass:
+    """One pass of a stack over `count` places of the current block, from `offset` on.
+
+    An inactive slot needs no scratch block: it writes over the chunk that has just left its
+    sight, and writes there again when it next runs.
+    """
+
+    def __init__(
+        self, ring: Ring, state: Mapping[str, Tensor], count: int, offset: Tensor | int = 0,
+        padding: int = 0,
+    ) -> None:  # fmt: skip
+        layout, chunk = ring.layout, state["position"]
+        offsets = (torch.zeros_like(chunk) + offset)[:, None]
+        offsets = offsets + torch.arange(count, device=chunk.device)
+        queries = Places(chunk[:, None].expand_as(offsets), offsets)
+        prefix_length = state["prefix_length"] if layout.prefix else None
+        self.updates: Tensors = {}
+        self._ring, self._state = ring, state
+        self._view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
+        self._start = layout.prefix + chunk % layout.blocks * layout.block + offset
+        self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached, cache = self._ring.layers[layer], {}
+        for part, new in cached.pack(heads.key, heads.value).items():
+            name = f"{self._ring.name}.{layer}.{part}"
+            cache[part] = cached.write(part, self._state[name], new, self._start)
+            self.updates[name] = cache[part]
+        return cached(heads, cache, self._view.rows(queries))
+
+    def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
+        name = f"{self._ring.name}.{layer}.history"
+        x = torch.cat([self._state[name], x * self._present], 1)
+        self.updates |= if_active(self._state, name, x[:, -length:])
+        return x

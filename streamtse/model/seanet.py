@@ -1,0 +1,100 @@
+"""FunCodec's SEANet encoder and decoder, with a GroupNorm over time after every convolution."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STRIDES = (8, 5, 4, 2, 2)  # in the decoder's order
+
+
+def reflect(x: Tensor, left: int, right: int) -> Tensor:
+    """Pad by reflection; an input too short to reflect borrows zeros for it."""
+    if left == right == 0:
+        return x
+    borrowed = max(max(left, right) - x.shape[-1] + 1, 0)
+    if not borrowed:
+        return F.pad(x, (left, right), "reflect")
+    return F.pad(F.pad(x, (0, borrowed)), (left, right), "reflect")[..., :-borrowed]
+
+
+class Conv(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
+        super().__init__()
+        self.stride, self.overhang = stride, kernel - stride
+        self.conv = nn.Conv1d(inputs, outputs, kernel, stride)
+        self.norm = nn.GroupNorm(1, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        right = self.overhang // 2
+        x = reflect(x, self.overhang - right, right + -x.shape[-1] % self.stride)
+        return self.norm(self.conv(x))
+
+
+class Upsample(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.kept = slice(stride - stride // 2, -(stride // 2))
+        self.conv = nn.ConvTranspose1d(inputs, outputs, 2 * stride, stride)
+        self.norm = nn.GroupNorm(1, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))[..., self.kept]
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.shortcut = Conv(width, width, 1)
+        self.block = nn.Sequential(
+            nn.ELU(), Conv(width, width // 2, 3), nn.ELU(), Conv(width // 2, width, 1)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.shortcut(x) + self.block(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.lstm(x.transpose(1, 2))[0].transpose(1, 2)
+
+
+class SeanetEncoder(nn.Module):
+    """Makes training targets. It reads the whole signal, so it is never exported."""
+
+    def __init__(self, width: int, dimension: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(Conv(1, width, 7))
+        for stride in reversed(STRIDES):
+            self.layers.extend(
+                [Residual(width), nn.ELU(), Conv(width, 2 * width, 2 * stride, stride)]
+            )
+            width *= 2
+        self.layers.extend([Recurrent(width), nn.ELU(), Conv(width, dimension, 7)])
+
+    def forward(self, samples: Tensor) -> Tensor:
+        """[slots, samples] at any level to latents [slots, frames, dimension]."""
+        scale = 1e-8 + torch.sqrt(samples.square().mean(1, keepdim=True))
+        return self.layers((samples / scale)[:, None]).transpose(1, 2)
+
+
+class SeanetDecoder(nn.Module):
+    def __init__(self, width: int, dimension: int) -> None:
+        super().__init__()
+        width *= 2 ** len(STRIDES)
+        self.layers = nn.Sequential(Conv(dimension, width, 7), Recurrent(width))
+        for stride in STRIDES:
+            self.layers.extend(
+                [nn.ELU(), Upsample(width, width // 2, stride), Residual(width // 2)]
+            )
+            width //= 2
+        self.layers.extend([nn.ELU(), Conv(width, 1, 7)])
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """[slots, frames, dimension] to [slots, samples]. Every call comes out equally loud."""
+        dtype = next(self.parameters()).dtype
+        return self.layers(latents.to(dtype).transpose(1, 2))[:, 0].float()

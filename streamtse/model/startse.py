@@ -1,0 +1,180 @@
+"""StarTSE's parts, and its whole-sequence forward: what trains, and what streaming must equal."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.chunking import Chunking
+from streamtse.model.codebooks import Codebooks
+from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec, SeanetCodec
+from streamtse.model.config import MEL_BANDS, TOKENS_PER_FRAME, ModelConfig
+from streamtse.model.features import Features, after_silence
+from streamtse.model.layout import Layout
+from streamtse.model.sequence import Prefix, WholeSequence
+from streamtse.model.stack import Memory, Stack, sinusoids
+
+LAST = slice(-1, None)
+# A SELM block opens with the previous chunk's last frame, which the first chunk lacks.
+SELM_PADDING = 1
+
+
+class Enrolment(NamedTuple):
+    selm: Prefix
+    arlm: Prefix
+    voice: Tensor | None  # the pooled voice vector, [slots, dimension]
+
+
+class Outputs(NamedTuple):
+    enrolment: Enrolment
+    context: Tensor  # [slots, mel frames, dimension]
+    logits: Tensor  # [slots, codec frames, 2, codebook_size]
+    latents: Tensor
+    samples: Tensor  # aligned with the mixture; the last DELAY_SAMPLES are not yet final
+
+
+class VoiceVector(nn.Module):
+    """Pools the reference into one vector, which scales and shifts the mixture's frames."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.frame = nn.Linear(dimension, dimension)
+        self.weight = nn.Linear(dimension, 1)
+        self.output = nn.Linear(dimension, dimension)
+        self.norm = nn.LayerNorm(dimension)
+        self.scale_shift = nn.Linear(dimension, 2 * dimension)
+
+    def pool(self, encoded: Tensor, present: Tensor) -> Tensor:
+        weights = torch.where(present[:, :, None], self.weight(encoded), -1e4).softmax(1)
+        return self.norm(self.output((F.silu(self.frame(encoded)) * weights).sum(1)))
+
+    def forward(self, encoded: Tensor, voice: Tensor) -> Tensor:
+        scale, shift = self.scale_shift(voice)[:, None].chunk(2, 2)
+        return encoded * (1 + scale) + shift
+
+
+class StarTSE(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        dimension = config.dimension
+        self.features = Features(config)
+        self.encoder = Stack(config.encoder, MEL_BANDS, dimension)
+        self.voice_vector = VoiceVector(dimension) if config.voice_vector else None
+        self.separator = nn.Parameter(torch.randn(dimension))
+        self.task = nn.Parameter(torch.randn(dimension))
+        self.codebooks = Codebooks(config)
+        # The extra class is LauraTSE's end token. It is never drawn, but keeps the shapes equal.
+        classes = TOKENS_PER_FRAME * (config.codebook_size + 1)
+        self.selm = Stack(config.selm, dimension, classes, relu=True)
+        self.arlm = Stack(config.arlm, dimension, dimension)
+        self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
+
+    def layouts(self, chunking: Chunking) -> dict[str, Layout]:
+        prefix, blocks = self.config.reference_frames + 1, chunking.blocks
+        frames = chunking.mel_frames + chunking.codec_frames
+        return {
+            "encoder": Layout(chunking.mel_frames, blocks),
+            "selm": Layout(frames + 1, blocks, prefix),
+            "arlm": Layout(frames, blocks, prefix, causal=False),
+        }
+
+    # Pieces that the whole-sequence forward and the cached steps have in common.
+
+    def enroll(self, features: Tensor, frames: Tensor) -> Enrolment:
+        """Read references whose last `frames` [slots] frames are real and the rest padding."""
+        count = features.shape[1]
+        padding = (count - frames)[:, None]
+        encoded = self.encoder(features, WholeSequence(Layout(count), features, padding=padding))
+        x = torch.cat([encoded, self.separator.expand(len(encoded), 1, -1)], 1)
+        position = torch.arange(count + 1, device=x.device) - padding
+        absolute = sinusoids(range(count + 1), x.shape[2], x.device)[position.clamp(min=0)]
+
+        def prefix(stack: Stack, x: Tensor, causal: bool) -> Prefix:
+            memory = WholeSequence(Layout(count + 1, causal=causal), x, padding=padding)
+            stack(x, memory, LAST)
+            return Prefix(memory.layers, frames + 1)
+
+        return Enrolment(
+            prefix(self.selm, x, causal=True),
+            prefix(self.arlm, x * math.sqrt(x.shape[2]) + absolute, causal=False),
+            self.voice_vector.pool(encoded, position[:, :-1] >= 0) if self.voice_vector else None,
+        )
+
+    def encode(self, features: Tensor, voice: Tensor | None, memory: Memory) -> Tensor:
+        encoded = self.encoder(features, memory)
+        return self.voice_vector(encoded, voice) if self.voice_vector else encoded
+
+    def selm_prompt(self, last_tokens: Tensor, context: Tensor) -> Tensor:
+        """What opens a SELM block: [previous chunk's last frame, C(t), task]."""
+        task = self.task.expand(*context.shape[:-2], 1, -1)
+        return torch.cat([self.codebooks(last_tokens), context, task], -2)
+
+    def token_logits(self, selm_output: Tensor) -> Tensor:
+        return selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))[..., :-1]
+
+    def arlm_block(self, context: Tensor, tokens: Tensor) -> Tensor:
+        """[C(t), u(t)], each part with absolute positions from 0."""
+        dimension = self.config.dimension
+        parts = [
+            x * math.sqrt(dimension) + sinusoids(range(x.shape[-2]), dimension, x.device)
+            for x in (context, self.codebooks(tokens))
+        ]
+        return torch.cat(parts, -2)
+
+    # The whole-sequence forward, stage by stage.
+
+    def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
+        memory = WholeSequence(self.layouts(chunking)["encoder"], features)
+        return self.encode(features, enrolment.voice, memory)
+
+    def logits(
+        self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
+    ) -> Tensor:
+        """Each frame's logits, given the frames of `tokens` before it."""
+        previous = F.pad(tokens, (0, 0, 1, -1)).unflatten(1, (-1, chunking.codec_frames))
+        context = context.unflatten(1, (-1, chunking.mel_frames))
+        prompt = self.selm_prompt(previous[:, :, :1], context)
+        x = torch.cat([prompt, self.codebooks(previous[:, :, 1:])], 2).flatten(1, 2)
+        memory = WholeSequence(self.layouts(chunking)["selm"], x, enrolment.selm, SELM_PADDING)
+        blocks = self.selm(x, memory).unflatten(1, (context.shape[1], -1))
+        return self.token_logits(blocks[:, :, -chunking.codec_frames :].flatten(1, 2))
+
+    def latents(
+        self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
+    ) -> Tensor:
+        context = context.unflatten(1, (-1, chunking.mel_frames))
+        x = self.arlm_block(context, tokens.unflatten(1, (-1, chunking.codec_frames))).flatten(1, 2)
+        memory = WholeSequence(self.layouts(chunking)["arlm"], x, enrolment.arlm)
+        blocks = self.arlm(x, memory).unflatten(1, (context.shape[1], -1))
+        return blocks[:, :, self.codec.latent_places(chunking)].flatten(1, 2)
+
+    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking) -> Tensor:
+        mixture = after_silence(mixture)
+        if isinstance(self.codec, EnvelopeCodec):
+            return self.codec(latents, self.features.spectrum(mixture))[:, DELAY_SAMPLES:]
+        frames, chunks = chunking.codec_frames, latents.shape[1] // chunking.codec_frames
+        history = {"none": 0, "one": 1, "full": chunks}[self.config.history]
+        samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])
+        for chunk in range(chunks):
+            span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + DELAY_SAMPLES)
+            window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
+            piece, loudness = self.codec(window, mixture[:, span], loudness)
+            samples[:, span] += piece
+        return samples[:, DELAY_SAMPLES:]
+
+    def log_mel(self, samples: Tensor) -> Tensor:
+        return self.features(self.features.spectrum(after_silence(samples)))[0]
+
+    def forward(
+        self, mixture: Tensor, reference: Tensor, reference_frames: Tensor, tokens: Tensor,
+        chunking: Chunking,
+    ) -> Outputs:  # fmt: skip
+        """Run whole chunks of `mixture`, teacher-forced on `tokens` [slots, frames, 2]."""
+        enrolment = self.enroll(self.log_mel(reference), reference_frames)
+        context = self.context(self.log_mel(mixture), enrolment, chunking)
+        logits = self.logits(context, tokens, enrolment, chunking)
+        latents = self.latents(context, tokens, enrolment, chunking)
+        return Outputs(enrolment, context, logits, latents, self.decode(latents, mixture, chunking))

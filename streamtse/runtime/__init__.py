@@ -1,0 +1,1 @@
+"""Runs bundles. Nothing here imports PyTorch or the exporter."""

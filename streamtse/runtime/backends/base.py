@@ -1,0 +1,36 @@
+"""What the chunk loop asks of a backend."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from streamtse.runtime.manifest import Manifest
+
+Array = NDArray[Any]
+
+
+class Workspace(Protocol):
+    """One stream's buffers, all zero at first. Used by one thread at a time."""
+
+    def write(self, name: str, values: Array) -> None:
+        """Set a buffer, or its leading corner if `values` is smaller."""
+
+    def run(self, graphs: Sequence[str]) -> None:
+        """Run graphs in order, applying each one's state updates."""
+
+    def read(self, name: str) -> Array:
+        """Return a copy of a buffer."""
+
+
+class Backend(Protocol):
+    """A loaded model, shared by any number of workspaces."""
+
+    manifest: Manifest
+    description: str  # the library and device that really run the graphs
+
+    def workspace(self, graphs: list[str]) -> Workspace: ...
+
+
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(size) for size in shape)

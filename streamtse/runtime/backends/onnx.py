@@ -1,0 +1,70 @@
+"""ONNX Runtime on the CPU, with every input and output bound to a fixed buffer."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from streamtse.errors import BackendError
+from streamtse.runtime.backends.base import Array, corner
+from streamtse.runtime.manifest import Manifest
+
+
+class OnnxBackend:
+    def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
+        self.manifest = manifest
+        self.description = f"ONNX Runtime {ort.__version__} on the CPU, {threads} threads"
+        self.sessions = {name: self._load(folder, name, threads) for name in manifest.graphs}
+
+    def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # failures arrive as exceptions
+        # Each session has a thread pool, which must not spin while another session works. ONNX
+        # Runtime's one global pool is no way out: it would bind the host program's sessions too.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
+        options.enable_cpu_mem_arena = graph in self.manifest.programs["next"]
+        try:
+            return ort.InferenceSession(folder / f"{graph}.onnx", options, ["CPUExecutionProvider"])
+        except Exception as error:  # its exceptions have no base class of their own
+            raise BackendError(
+                f"ONNX Runtime {ort.__version__} cannot load {graph}.onnx "
+                f"({' '.join(str(error).split())}). Upgrade onnxruntime or rerun `export-engines`."
+            ) from error
+
+    def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
+        return OnnxWorkspace(self, graphs)
+
+
+class OnnxWorkspace:
+    def __init__(self, backend: OnnxBackend, graphs: list[str]) -> None:
+        self._arrays = {
+            name: np.zeros(spec.shape, spec.dtype)
+            for name, spec in backend.manifest.buffers(graphs).items()
+        }
+        values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in self._arrays.items()}
+        self._graphs = {}
+        for graph in set(graphs):
+            spec, session = backend.manifest.graphs[graph], backend.sessions[graph]
+            binding = session.io_binding()
+            for name in spec.inputs:
+                binding.bind_ortvalue_input(name, values[name])
+            for name in (*spec.outputs, *spec.updates, *spec.in_place):
+                binding.bind_ortvalue_output(name, values[spec.in_place.get(name, name)])
+            copies = [(self._arrays[state], self._arrays[new]) for new, state in spec.updates.items()]
+            self._graphs[graph] = session, binding, copies
+
+    def write(self, name: str, values: Array) -> None:
+        self._arrays[name][corner(values.shape)] = values
+
+    def run(self, graphs: Sequence[str]) -> None:
+        for graph in graphs:
+            session, binding, copies = self._graphs[graph]
+            session.run_with_iobinding(binding)
+            for state, new in copies:
+                state[...] = new
+
+    def read(self, name: str) -> Array:
+        return self._arrays[name].copy()

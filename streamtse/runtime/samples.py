@@ -1,0 +1,36 @@
+"""What the runtime accepts as audio."""
+
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from streamtse.errors import AudioError
+
+Samples = NDArray[np.float32]
+MIN_RATE, MAX_RATE = 4_000, 384_000
+# Full scale is 1, but unscaled 16-bit values work too. Far beyond this, powers overflow.
+MAX_AMPLITUDE = 1e6
+
+
+def as_samples(audio: ArrayLike) -> Samples:
+    array = np.asarray(audio)
+    if array.ndim != 1 or array.dtype.kind != "f":
+        raise AudioError(
+            f"Expected mono audio as a 1-D float array, but got {array.dtype} of shape "
+            f"{array.shape}. Average the channels, and scale integers to between -1 and 1."
+        )
+    if not float(np.abs(array).max(initial=0)) <= MAX_AMPLITUDE:
+        raise AudioError(
+            f"The audio holds NaN, infinity or values beyond {MAX_AMPLITUDE:g}. "
+            "Give samples between -1 and 1."
+        )
+    return np.ascontiguousarray(array, np.float32)
+
+
+def check_rate(sample_rate: int) -> None:
+    if not (isinstance(sample_rate, Integral) and MIN_RATE <= sample_rate <= MAX_RATE):
+        raise AudioError(
+            f"The sample rate is {sample_rate!r}. Give a whole number of hertz from {MIN_RATE} "
+            f"to {MAX_RATE}."
+        )

@@ -1,0 +1,1 @@
+"""Training a starter-type model from a folder of speech."""
