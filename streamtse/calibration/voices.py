@@ -22,7 +22,9 @@ def babble(samples: int, pitch_hz: float, seed: int) -> Samples:
         response = (1 / (1 + ((hertz - formants) / 120) ** 2)).sum(0)
         sound = np.fft.irfft(np.fft.rfft(buzz) * response) * np.hanning(SYLLABLE_SAMPLES) ** 0.5
         syllables.append(sound / sound.std() * random.choice([0, 0.03, 0.05, 0.05, 0.08, 0.08]))
-    return (np.concatenate(syllables)[:samples] + random.normal(0, 3e-4, samples)).astype(np.float32)
+    return (np.concatenate(syllables)[:samples] + random.normal(0, 3e-4, samples)).astype(
+        np.float32
+    )
 
 
 def synthetic_case(samples: int, seed: int = 0) -> tuple[Samples, Samples]:

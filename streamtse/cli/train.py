@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
+from streamtse.cli.command import Command
 
-@click.command()
+
+@click.command(cls=Command)
 @click.argument("recipe", default="starter")
 @click.option("--speech", type=Path, required=True, help="A folder with a subfolder per speaker.")
 @click.option("-o", "--output", type=Path, default="runs/starter", show_default=True)

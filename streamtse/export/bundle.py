@@ -14,7 +14,7 @@ from streamtse.export.parity import Report, compare
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
-from streamtse.model.checkpoint import load_model, weights_hash
+from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.startse import StarTSE
 from streamtse.runtime.backends.choice import load_backend
 from streamtse.runtime.manifest import MANIFEST
@@ -29,6 +29,8 @@ def export_bundle(
     if context_seconds is None:
         context_seconds = max(model.config.context_seconds, chunk_ms / 1000)
     chunking = Chunking(chunk_ms, context_seconds)
+    if Path(model_name).is_file() and model_name not in NAMED_MODELS:
+        model_name = str(Path(model_name).resolve())  # so that `verify` finds it from anywhere
     with staged(folder) as draft:
         draft.mkdir()
         _write_graphs(model, model_name, chunking, precision, draft)
@@ -43,7 +45,9 @@ def _write_graphs(
     steps = lower(model, chunking, precision)
     manifest, outputs = describe(steps, model_name, weights_hash(model), precision)
     weights = WeightsFile(folder)
-    for graph, spec in (bar := tqdm(manifest.graphs.items(), "Exporting", unit="graph")):
+    for graph, spec in (
+        bar := tqdm(manifest.graphs.items(), "Exporting", unit="graph", disable=None)
+    ):
         bar.set_postfix_str(graph)
         inputs = {
             name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype))

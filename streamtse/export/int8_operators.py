@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.calibration.int8 import quantise
-from streamtse.export.operators import FusedLstm, operator
+from streamtse.calibration.int8 import SMALLEST_SCALE, quantise
+from streamtse.export.operators import FusedLstm, operator, tensor_scatter
 from streamtse.model.layout import HIDDEN, View
 from streamtse.model.ring import CachedAttention, Tensors
-from streamtse.model.stack import Heads
+from streamtse.model.stack import Attention, Heads
+
+UNSIGNED_ZERO = 128
 
 
 def int8_matmul(x: Tensor, matrix: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -95,23 +97,66 @@ class Int8Attention(CachedAttention):
     """
 
     table_scale: Tensor
+    table_offset: Tensor
+    hidden_bias: Tensor
+    step_bias: Tensor
 
-    def __init__(self, table: Tensor) -> None:
+    def __init__(self, attention: Attention, distances: range) -> None:
+        super().__init__(attention, distances)
+        # One more distance, which hidden keys look up, saves a pass for the mask.
+        table = F.pad(self.table, (0, 1))
+        hidden_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=HIDDEN)
+        # The two queries differ by a constant, so a step need only quantise one.
+        difference = (attention.position_bias - attention.content_bias).detach()[:, None]
         matrix, scale = quantise(table, 1)
-        super().__init__(matrix)
+        self.register_buffer("table", matrix)
         self.register_buffer("table_scale", scale)
+        self.register_buffer("table_offset", _offset(matrix))
+        self.register_buffer("hidden_bias", hidden_bias)
+        self.register_buffer("step_bias", difference @ table + hidden_bias)
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         matrix, scale = quantise(key.mT, 2)
-        return {"key": matrix, "key_scale": scale * key.shape[3] ** -0.5, "value": value}
+        scale = scale * key.shape[3] ** -0.5
+        return {"key": matrix, "key_scale": scale, "key_offset": _offset(matrix), "value": value}
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-        axis = 2 if part == "value" else 3
-        return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
+        return tensor_scatter(cache, new, start, axis=2 if part == "value" else 3)
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
-        scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
-        by_distance = int8_matmul(heads.position_query, self.table, self.table_scale)
-        index = view.distance.int().expand_as(scores)
-        bias = operator("GatherElements", (by_distance, index), scores.dtype, scores.shape, axis=3)
-        return (scores + bias + view.mask).softmax(3) @ cache["value"]
+        if heads.content_query.shape[2] == 1:
+            row = _UnsignedRow(heads.content_query)
+            scores = row.times(cache["key"], cache["key_scale"], cache["key_offset"])
+            by_distance = (
+                row.times(self.table, self.table_scale, self.table_offset) + self.step_bias
+            )
+        else:
+            scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
+            by_distance = int8_matmul(
+                heads.position_query, self.table, self.table_scale, self.hidden_bias
+            )
+        index = torch.where(view.mask < 0, self.table.shape[2] - 1, view.distance).int()
+        inputs = (by_distance, index.expand_as(scores))
+        bias = operator("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
+        return (scores + bias).softmax(3) @ cache["value"]
+
+
+def _offset(matrix: Tensor) -> Tensor:
+    """What a row of UNSIGNED_ZERO gives against each column."""
+    return matrix.int().sum(-2, keepdim=True, dtype=torch.int32) * UNSIGNED_ZERO
+
+
+class _UnsignedRow:
+    """ONNX Runtime repacks a matrix on every call, unless the product is of one row and bare.
+
+    Bare means no zero point and no scale, so they are applied here. It is five times as fast.
+    """
+
+    def __init__(self, row: Tensor) -> None:
+        self.scale = row.abs().amax(3, keepdim=True) / (UNSIGNED_ZERO - 1) + SMALLEST_SCALE
+        self.bytes = (row / self.scale + (UNSIGNED_ZERO + 0.5)).byte()
+
+    def times(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        shape = (*self.bytes.shape[:3], matrix.shape[-1])
+        product = operator("MatMulInteger", (self.bytes, matrix), torch.int32, shape)
+        return (product - offset).float() * scale * self.scale

@@ -6,14 +6,21 @@ from torch import nn
 
 from streamtse.chunking import Chunking
 from streamtse.export import int8_operators as int8
-from streamtse.export.operators import Elu, FusedLstm, InPlaceAttention, LoweredRecurrent, swap
+from streamtse.export.operators import (
+    Elu,
+    FusedLstm,
+    InPlaceAttention,
+    LoweredRecurrent,
+    TimeNorm,
+    swap,
+)
 from streamtse.model.codecs import SeanetCodec
 from streamtse.model.seanet import Recurrent
 from streamtse.model.startse import StarTSE
 from streamtse.model.steps import Steps
 
-# Below this many weights, quantising a convolution's input costs more than INT8 saves.
-MIN_INT8_CONV_WEIGHTS = 16_384
+# Below this many weights, a convolution in INT8 adds error and saves almost no time.
+MIN_INT8_CONV_WEIGHTS = 90_000
 
 
 def lower(model: StarTSE, chunking: Chunking, precision: str) -> Steps:
@@ -22,6 +29,7 @@ def lower(model: StarTSE, chunking: Chunking, precision: str) -> Steps:
     if isinstance(model.codec, SeanetCodec):
         del model.codec.encoder
         swap(model, nn.ELU, lambda _: Elu())
+        swap(model, nn.GroupNorm, TimeNorm)
         layer = int8.Int8Lstm if quantised else FusedLstm
         swap(model, Recurrent, lambda module: LoweredRecurrent(module, layer))
     if quantised:

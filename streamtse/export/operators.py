@@ -25,6 +25,10 @@ def operator(
     )
 
 
+def tensor_scatter(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
+    return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
+
+
 def swap(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) -> None:
     """Replace each module of this kind under `root` by its lowered form."""
     for parent in list(root.modules()):
@@ -40,9 +44,23 @@ class Elu(nn.Module):
         return torch.maximum(x, torch.minimum(x, x.new_zeros(())).exp() - 1)
 
 
+class TimeNorm(nn.Module):
+    """GroupNorm with one group. ONNX's own expands to twice as many passes over the signal."""
+
+    def __init__(self, norm: nn.GroupNorm) -> None:
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x: Tensor) -> Tensor:
+        flat = x.reshape(len(x), 1, -1)
+        inputs = (flat, x.new_ones(1), x.new_zeros(1))
+        flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
+        return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
+
+
 class InPlaceAttention(CachedAttention):
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-        return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=2)
+        return tensor_scatter(cache, new, start, axis=2)
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         query = heads.content_query * heads.content_query.shape[3] ** -0.5

@@ -90,7 +90,9 @@ def compare(
     inputs = (mixture[None], padded[None], np.array([frames]), found["tokens"])
     with torch.inference_mode():
         expected = model.forward(*map(torch.from_numpy, inputs), chunking=chunking)
-        decoded = model.decode(torch.from_numpy(found["latents"]), torch.from_numpy(inputs[0]), chunking)
+        decoded = model.decode(
+            torch.from_numpy(found["latents"]), torch.from_numpy(inputs[0]), chunking
+        )
 
     limit = TOLERANCES[manifest.precision]
 
@@ -119,7 +121,9 @@ def compare(
     return Report(manifest.precision, rows)
 
 
-def _stream(backend: Backend, chunks: Samples, reference: Samples) -> tuple[dict[str, Array], Samples]:
+def _stream(
+    backend: Backend, chunks: Samples, reference: Samples
+) -> tuple[dict[str, Array], Samples]:
     """Return what each stage made, joined along time, and the audio that was enrolled."""
     pieces = defaultdict(list)
 

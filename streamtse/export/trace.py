@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import onnx_ir as ir
+import onnx_ir.passes.common as passes
 import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
@@ -55,9 +56,17 @@ def trace(steps: Steps, name: str, inputs: Tensors, outputs: list[str]) -> ir.Mo
             verbose=False,
         )
         assert program is not None
-        model = onnxscript.optimizer.optimize(
-            program.model, input_size_limit=FOLD_LIMIT, output_size_limit=FOLD_LIMIT
+        model = program.model
+        onnxscript.optimizer.optimize_ir(
+            model,
+            input_size_limit=FOLD_LIMIT,
+            output_size_limit=FOLD_LIMIT,
+            # A folded Expand would be stored once for every head of every layer.
+            should_fold=lambda node: False if node.op_type == "Expand" else None,
         )
+    # Folding gives each layer its own copy of the masks and distances.
+    passes.DeduplicateHashedInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
     # Stack traces hold the paths of the machine that exported.
     for item in (model.graph, *model.graph):
         item.metadata_props.clear()

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 WEIGHTS = "weights.bin"
-INLINE_BYTES = 4096  # shapes and axes must stay in the graph, where shape inference reads them
+INLINE_BYTES = 16_384  # shapes, axes, biases and scales stay in the graph
 ALIGNMENT = 64
 
 

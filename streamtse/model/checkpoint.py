@@ -16,6 +16,7 @@ from streamtse.starter import STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
 RANDOM_MODELS = {"paper-random": "paper", "tiny-random": "tiny"}
+NAMED_MODELS = ("starter", *RANDOM_MODELS)
 
 
 def random_model(config: ModelConfig, seed: int = 0) -> StarTSE:

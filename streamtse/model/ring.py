@@ -16,9 +16,9 @@ class CachedAttention(nn.Module):
 
     table: Tensor
 
-    def __init__(self, table: Tensor) -> None:
+    def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__()
-        self.register_buffer("table", table)
+        self.register_buffer("table", attention.position_table(distances).detach())
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         """The parts of the cache that stand for these places."""
@@ -42,10 +42,7 @@ class Ring(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.layout, self.config, self.dtype = name, layout, stack.config, stack.dtype
-        self.layers = [
-            attention(layer.attention.position_table(layout.distances).detach())
-            for layer in stack.layers
-        ]
+        self.layers = [attention(layer.attention, layout.distances) for layer in stack.layers]
         self.registered = nn.ModuleList(self.layers)
 
     def pack(self, layers: list[tuple[Tensor, Tensor]]) -> Tensors:

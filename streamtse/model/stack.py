@@ -74,7 +74,9 @@ class Attention(nn.Module):
         query = query[:, :, keep]
         content_query = query + self.content_bias[:, None].to(query.dtype)
         position_query = query + self.position_bias[:, None].to(query.dtype)
-        attended = memory.attend(layer, self, Heads(content_query, position_query, key, value), keep)
+        attended = memory.attend(
+            layer, self, Heads(content_query, position_query, key, value), keep
+        )
         return self.output(attended.transpose(1, 2).flatten(2))
 
 

@@ -75,7 +75,9 @@ class Steps(nn.Module):
         state |= {name: torch.empty(slots, dtype=torch.int64) for name in integers}
         for ring in self.rings:
             state |= ring.convolution_state(slots)
-        return {name: torch.zeros(x.shape, dtype=x.dtype, device=device) for name, x in state.items()}
+        return {
+            name: torch.zeros(x.shape, dtype=x.dtype, device=device) for name, x in state.items()
+        }
 
     def enroll(self, state: State) -> Tensors:
         """What a stream starts with. A cache's entry is its leading corner: the prefix."""
@@ -107,7 +109,9 @@ class Steps(nn.Module):
     def selm_step(self, state: State) -> Tensors:
         frame, tokens = state["frame"], state["tokens"]
         previous = self.model.codebooks(_at_frame(tokens, frame - 1))
-        return self._next_frame(state, previous, self.chunking.mel_frames + 1 + frame, frame, tokens)
+        return self._next_frame(
+            state, previous, self.chunking.mel_frames + 1 + frame, frame, tokens
+        )
 
     def _next_frame(
         self, state: State, x: Tensor, offset: Tensor | int, frame: Tensor, tokens: Tensor

@@ -41,7 +41,9 @@ class ChunkLoop:
         manifest, workspace = self._manifest, self._workspace
         first, self._first = self._first, False
         workspace.write("samples", chunk[None])
-        workspace.write("uniform", self._random.random(manifest.tensors["uniform"].shape, np.float32))
+        workspace.write(
+            "uniform", self._random.random(manifest.tensors["uniform"].shape, np.float32)
+        )
         workspace.run(manifest.programs["first" if first else "next"])
         output = workspace.read("output")[0]
         if not np.isfinite(output).all():

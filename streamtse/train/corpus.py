@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from streamtse.audio import Samples, read_model_rate
+from streamtse.audio import read_model_rate
 from streamtse.errors import AudioError
+from streamtse.runtime.samples import Samples
 
 AUDIO_SUFFIXES = {".flac", ".wav", ".opus", ".ogg", ".mp3"}
 TAPE_RMS = 0.05

@@ -15,7 +15,7 @@ from streamtse.errors import AudioError, CheckpointError, SettingError
 from streamtse.files import staged
 from streamtse.model.checkpoint import random_model, save_checkpoint
 from streamtse.train.corpus import Corpus, read_tapes
-from streamtse.train.mixing import SPEEDS, Batch, Mixer, tape_needed
+from streamtse.train.mixing import Batch, Mixer, tape_needed
 from streamtse.train.muon import Muon
 from streamtse.train.objective import Objective
 from streamtse.train.recipe import Recipe
@@ -34,7 +34,7 @@ class Trainer:
         self.mixer = Mixer(training, recipe.seed, augment=True)
         self.validation = self._set(Mixer(held_out, recipe.seed, augment=False))
         model = random_model(recipe.config, recipe.seed)
-        self.objective = Objective(model, len(training.lengths) * len(SPEEDS)).to(device)
+        self.objective = Objective(model, len(training.lengths)).to(device)
         self.optimisers = _optimisers(self.objective, recipe)
         if (folder / "state.pt").exists():
             self._resume()

@@ -9,7 +9,7 @@ from streamtse.model.codebooks import nearest
 from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec
 from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, power
 from streamtse.model.startse import StarTSE
-from streamtse.train.mixing import Batch
+from streamtse.train.mixing import SPEEDS, Batch
 
 LOSS_WEIGHTS = {"error_db": 1.0, "filter": 10.0, "tokens": 0.5, "speaker": 0.5}
 # Errors this far below the target, or below the mixture where there is none, are good enough.
@@ -26,11 +26,13 @@ def _energy(x: Tensor) -> Tensor:
 class Objective(nn.Module):
     """The model with a speaker classifier that only training uses."""
 
-    def __init__(self, model: StarTSE, identities: int) -> None:
+    def __init__(self, model: StarTSE, speakers: int) -> None:
         super().__init__()
         assert isinstance(model.codec, EnvelopeCodec)
         self.model, self._codecs = model, (model.codec,)
-        self.identities = nn.Parameter(0.1 * torch.randn(identities, model.config.dimension))
+        # A class is a speaker's vector plus a speed's, so each example teaches many classes.
+        self.speakers = nn.Parameter(0.02 * torch.randn(speakers, 1, model.config.dimension))
+        self.speeds = nn.Parameter(0.005 * torch.randn(len(SPEEDS), model.config.dimension))
 
     @property
     def codec(self) -> EnvelopeCodec:
@@ -86,7 +88,8 @@ class Objective(nn.Module):
         wanted, unwanted = power(target_spectrum).sqrt(), power(spectrum - target_spectrum).sqrt()
         magnitude = wanted + unwanted + 1e-9
         assert enrolment.voice is not None
-        similarity = F.normalize(enrolment.voice) @ F.normalize(self.identities).T
+        identities = (self.speakers + self.speeds).flatten(0, 1)
+        similarity = F.normalize(enrolment.voice) @ F.normalize(identities).T
         terms = {
             "error_db": error_db.mean(),
             "filter": F.binary_cross_entropy_with_logits(

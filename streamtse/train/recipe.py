@@ -40,7 +40,12 @@ class Recipe:
         if not self.chunkings or max(self.chunks_ms) > self.crop_seconds * 1000:
             raise SettingError("List at least one size in chunks_ms, none above crop_seconds.")
         longest = self.config.reference_seconds
-        if not 1 <= min(self.references_seconds, default=0) <= max(self.references_seconds) <= longest:
+        if (
+            not 1
+            <= min(self.references_seconds, default=0)
+            <= max(self.references_seconds)
+            <= longest
+        ):
             raise SettingError(f"List lengths from 1 to {longest:g} in references_seconds.")
 
     @property

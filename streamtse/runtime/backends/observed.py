@@ -9,19 +9,24 @@ Observer = Callable[[str, Workspace], None]
 
 
 class ObservedBackend:
-    def __init__(self, backend: Backend, observer: Observer) -> None:
+    """While `observer` is None, programs run whole, as they do for users."""
+
+    def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.manifest, self.description = backend.manifest, backend.description
-        self._backend, self._observer = backend, observer
+        self.observer, self._backend = observer, backend
 
     def workspace(self, graphs: list[str]) -> Workspace:
-        return _ObservedWorkspace(self._backend.workspace(graphs), self._observer)
+        return _ObservedWorkspace(self._backend.workspace(graphs), self)
 
 
 class _ObservedWorkspace:
-    def __init__(self, workspace: Workspace, observer: Observer) -> None:
+    def __init__(self, workspace: Workspace, owner: ObservedBackend) -> None:
         self.write, self.read = workspace.write, workspace.read
-        self._workspace, self._observer = workspace, observer
+        self._workspace, self._owner = workspace, owner
 
     def run(self, graphs: Sequence[str]) -> None:
+        if self._owner.observer is None:
+            self._workspace.run(graphs)
+            return
         for graph in graphs:
-            self._observer(graph, self._workspace)
+            self._owner.observer(graph, self._workspace)

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from streamtse.errors import BackendError
+from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import Array, corner
 from streamtse.runtime.manifest import Manifest
 
@@ -40,10 +41,9 @@ class OnnxBackend:
 
 class OnnxWorkspace:
     def __init__(self, backend: OnnxBackend, graphs: list[str]) -> None:
-        self._arrays = {
-            name: np.zeros(spec.shape, spec.dtype)
-            for name, spec in backend.manifest.buffers(graphs).items()
-        }
+        arena = Arena(backend.manifest.buffers(graphs))
+        # One large allocation gets huge pages, which the caches are read faster through.
+        self._arrays = arena.views(np.zeros(arena.size + ALIGNMENT, np.uint8))
         values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in self._arrays.items()}
         self._graphs = {}
         for graph in set(graphs):
@@ -53,7 +53,9 @@ class OnnxWorkspace:
                 binding.bind_ortvalue_input(name, values[name])
             for name in (*spec.outputs, *spec.updates, *spec.in_place):
                 binding.bind_ortvalue_output(name, values[spec.in_place.get(name, name)])
-            copies = [(self._arrays[state], self._arrays[new]) for new, state in spec.updates.items()]
+            copies = [
+                (self._arrays[state], self._arrays[new]) for new, state in spec.updates.items()
+            ]
             self._graphs[graph] = session, binding, copies
 
     def write(self, name: str, values: Array) -> None:

@@ -1,0 +1,48 @@
+"""A mixture of two public-domain synthetic voices, pulled apart again."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from streamtse.audio import audio_writer, read_model_rate
+from streamtse.bench.quality import mix, si_sdr
+from streamtse.chunking import SAMPLE_RATE
+from streamtse.files import staged
+from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.samples import Samples
+
+RECORDINGS = Path(__file__).parents[1] / "data" / "demo"
+SPEAKERS = ("woman", "man")
+
+
+def run_demo(bundle: Path, folder: Path) -> dict[str, float]:
+    """Write the audio and a picture. Return each result's SI-SDR improvement, by file name."""
+    extractor = Extractor(bundle)
+    woman, man = (read_model_rate(RECORDINGS / f"{speaker}.ogg") for speaker in SPEAKERS)
+    voices = mix(woman, man, snr_db=0)
+    mixture = voices[0] + voices[1]
+    audio, pictures, gains = {"mixture.wav": mixture}, {"Mixture": mixture}, {}
+    for speaker, clean in zip(SPEAKERS, voices, strict=True):
+        reference = read_model_rate(RECORDINGS / f"{speaker}-reference.ogg")
+        result = extractor.extract(mixture, extractor.enroll(reference))
+        audio |= {f"{speaker}-reference.wav": reference, f"{speaker}-extracted.wav": result}
+        pictures |= {f"The {speaker}, extracted": result, f"The {speaker}, original": clean}
+        gains[f"{speaker}-extracted.wav"] = si_sdr(result, clean) - si_sdr(mixture, clean)
+    for name, samples in audio.items():
+        with audio_writer(folder / name, SAMPLE_RATE) as write:
+            write(samples)
+    with staged(folder / "spectrograms.png") as draft:
+        _spectrograms(pictures).savefig(draft)
+    return gains
+
+
+def _spectrograms(signals: dict[str, Samples]) -> Figure:
+    figure = Figure((9, 1.8 * len(signals)), layout="constrained")
+    rows = figure.subplots(len(signals), sharex=True)
+    for axes, (title, samples) in zip(rows, signals.items(), strict=True):
+        with np.errstate(divide="ignore"):  # digital silence is minus infinity in decibels
+            axes.specgram(samples, NFFT=512, Fs=SAMPLE_RATE, noverlap=384, vmin=-100, vmax=-40)
+        axes.set(title=title, ylabel="Hz", ylim=(0, 4000), facecolor="#440154")
+    rows[-1].set_xlabel("Seconds")
+    return figure

@@ -1,0 +1,43 @@
+"""What every command has in common: faults become one line, and a kill cleans up."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from streamtse.errors import StreamTSEError
+
+EXTRAS = {
+    "onnxruntime": "cpu",
+    **dict.fromkeys(["torch", "onnx", "onnx_ir", "onnxscript", "safetensors"], "export"),
+    **dict.fromkeys(["fast_bss_eval", "matplotlib"], "eval"),
+}
+
+
+class Command(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            return super().invoke(ctx)
+        except StreamTSEError as error:
+            raise click.ClickException(str(error)) from error
+        except OSError as error:
+            raise click.ClickException(f"{error}. Check the path and its permissions.") from error
+        except ModuleNotFoundError as error:
+            if error.name not in EXTRAS:
+                raise
+            raise click.ClickException(
+                f"This needs {error.name}. In streamtse's folder, run: "
+                f'pip install ".[{EXTRAS[error.name]}]"'
+            ) from error
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+threads_option = click.option(
+    "--threads", type=int, help="CPU threads.  [default: the cores, at most 4]"
+)
+source_model_option = click.option(
+    "--model", help="The bundle's checkpoint, if it has moved since the export."
+)

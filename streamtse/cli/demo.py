@@ -1,0 +1,19 @@
+"""`streamtse demo`"""
+
+from pathlib import Path
+
+import click
+
+from streamtse.cli.command import Command
+
+
+@click.command(cls=Command)
+@click.option("-o", "--output", type=Path, default="demo", show_default=True, help="A folder.")
+def demo(output: Path) -> None:
+    """Mix two synthetic voices, extract each, and draw their spectrograms."""
+    from streamtse.bench.demo import run_demo
+    from streamtse.cli.default_bundle import default_bundle
+
+    for name, gain in run_demo(default_bundle("starter"), output).items():
+        click.echo(f"{output / name}: {gain:+.1f} dB SI-SDR against the mixture")
+    click.echo(f"Hear {output / 'mixture.wav'} first, and see {output / 'spectrograms.png'}.")

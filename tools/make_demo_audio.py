@@ -1,0 +1,42 @@
+"""Remakes the demo's recordings with two public-domain Piper voices.
+
+Needs `pip install piper-tts huggingface_hub`.
+"""
+
+import numpy as np
+import soundfile
+import soxr
+from huggingface_hub import hf_hub_download
+from piper import PiperVoice
+
+from streamtse.bench.demo import RECORDINGS
+from streamtse.chunking import SAMPLE_RATE
+
+RMS = 0.05
+SCRIPTS = {
+    ("woman", "ljspeech"): (
+        "This is how my voice sounds when nobody else is talking, so please remember it well.",
+        "The morning train to the coast leaves at a quarter past nine, and if the weather holds, "
+        "we should be walking along the harbour wall well before noon.",
+    ),
+    ("man", "john"): (
+        "Here are a few seconds of me speaking on my own, which is all that you should need.",
+        "Put the flour and the butter in a large bowl, rub them together until they look like "
+        "crumbs, and then add just enough cold water to make a soft dough.",
+    ),
+}
+
+
+def main() -> None:
+    for (speaker, name), (reference, speech) in SCRIPTS.items():
+        model = f"en/en_US/{name}/medium/en_US-{name}-medium.onnx"
+        files = (hf_hub_download("rhasspy/piper-voices", model + end) for end in ("", ".json"))
+        voice = PiperVoice.load(*files)
+        for stem, text in ((f"{speaker}-reference", reference), (speaker, speech)):
+            samples = np.concatenate([part.audio_float_array for part in voice.synthesize(text)])
+            samples = soxr.resample(samples, voice.config.sample_rate, SAMPLE_RATE)
+            soundfile.write(RECORDINGS / f"{stem}.ogg", samples * RMS / samples.std(), SAMPLE_RATE)
+
+
+if __name__ == "__main__":
+    main()
