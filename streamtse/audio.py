@@ -9,13 +9,13 @@ import soundfile
 import soxr
 
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import AudioError
+from streamtse.errors import AudioError, VoiceError
 from streamtse.files import staged
 from streamtse.runtime.samples import Samples, check_rate
 from streamtse.runtime.voice import Voice, check_reference_length
 
-# The first subtype is the default. The others are kept if the input has them.
-OUTPUT_FORMATS = {
+# For writing, the first subtype is the default. The others are kept if the input has them.
+FORMATS = {
     ".wav": ("WAV", ["PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"]),
     ".flac": ("FLAC", ["PCM_16", "PCM_24"]),
     ".ogg": ("OGG", ["VORBIS"]),
@@ -59,6 +59,11 @@ class AudioFile(soundfile.SoundFile):
         return np.concatenate([np.zeros(0, np.float32), *self.pieces()])
 
 
+def audio_files(folder: Path) -> list[Path]:
+    """Every audio file under `folder`, apart from hidden ones."""
+    return sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in FORMATS)
+
+
 def read_model_rate(path: Path) -> Samples:
     with AudioFile(path) as file:
         return soxr.resample(file.whole(), file.samplerate, SAMPLE_RATE)
@@ -66,8 +71,11 @@ def read_model_rate(path: Path) -> Samples:
 
 def read_voice(path: Path) -> Voice:
     with AudioFile(path) as file:
-        check_reference_length(file.frames / file.samplerate)
-        return Voice(file.whole(), file.samplerate)
+        try:
+            check_reference_length(file.frames / file.samplerate)
+            return Voice(file.whole(), file.samplerate)
+        except VoiceError as error:
+            raise VoiceError(f"{path}: {error}") from error
 
 
 @contextmanager
@@ -75,9 +83,9 @@ def audio_writer(
     path: Path, sample_rate: int, like: str = ""
 ) -> Iterator[Callable[[Samples], None]]:
     """Yield a function that appends mono samples. `path` appears only when all is written."""
-    if path.suffix.lower() not in OUTPUT_FORMATS or path.is_dir():
-        raise AudioError(f"Cannot write {path}. Name a file ending in {', '.join(OUTPUT_FORMATS)}.")
-    container, subtypes = OUTPUT_FORMATS[path.suffix.lower()]
+    if path.suffix.lower() not in FORMATS or path.is_dir():
+        raise AudioError(f"Cannot write {path}. Name a file ending in {', '.join(FORMATS)}.")
+    container, subtypes = FORMATS[path.suffix.lower()]
     subtype = like if like in subtypes else subtypes[0]
     try:
         with (

@@ -1,5 +1,6 @@
-"""Where the shipped starter model lives."""
+"""The data that ships in the package."""
 
 from pathlib import Path
 
 STARTER_CHECKPOINT = Path(__file__).parent / "data" / "starter.safetensors"
+DEMO_RECORDINGS = Path(__file__).parent / "data" / "demo"

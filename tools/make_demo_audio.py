@@ -9,8 +9,8 @@ import soxr
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
-from streamtse.bench.demo import RECORDINGS
 from streamtse.chunking import SAMPLE_RATE
+from streamtse.starter import DEMO_RECORDINGS
 
 RMS = 0.05
 SCRIPTS = {
@@ -35,7 +35,9 @@ def main() -> None:
         for stem, text in ((f"{speaker}-reference", reference), (speaker, speech)):
             samples = np.concatenate([part.audio_float_array for part in voice.synthesize(text)])
             samples = soxr.resample(samples, voice.config.sample_rate, SAMPLE_RATE)
-            soundfile.write(RECORDINGS / f"{stem}.ogg", samples * RMS / samples.std(), SAMPLE_RATE)
+            soundfile.write(
+                DEMO_RECORDINGS / f"{stem}.ogg", samples * RMS / samples.std(), SAMPLE_RATE
+            )
 
 
 if __name__ == "__main__":

@@ -11,20 +11,19 @@ from streamtse.chunking import SAMPLE_RATE
 from streamtse.files import staged
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.samples import Samples
+from streamtse.starter import DEMO_RECORDINGS
 
-RECORDINGS = Path(__file__).parents[1] / "data" / "demo"
 SPEAKERS = ("woman", "man")
 
 
-def run_demo(bundle: Path, folder: Path) -> dict[str, float]:
+def run_demo(extractor: Extractor, folder: Path) -> dict[str, float]:
     """Write the audio and a picture. Return each result's SI-SDR improvement, by file name."""
-    extractor = Extractor(bundle)
-    woman, man = (read_model_rate(RECORDINGS / f"{speaker}.ogg") for speaker in SPEAKERS)
+    woman, man = (read_model_rate(DEMO_RECORDINGS / f"{speaker}.ogg") for speaker in SPEAKERS)
     voices = mix(woman, man, snr_db=0)
     mixture = voices[0] + voices[1]
     audio, pictures, gains = {"mixture.wav": mixture}, {"Mixture": mixture}, {}
     for speaker, clean in zip(SPEAKERS, voices, strict=True):
-        reference = read_model_rate(RECORDINGS / f"{speaker}-reference.ogg")
+        reference = read_model_rate(DEMO_RECORDINGS / f"{speaker}-reference.ogg")
         result = extractor.extract(mixture, extractor.enroll(reference))
         audio |= {f"{speaker}-reference.wav": reference, f"{speaker}-extracted.wav": result}
         pictures |= {f"The {speaker}, extracted": result, f"The {speaker}, original": clean}

@@ -5,15 +5,15 @@ import platform
 import resource
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import cpuinfo
 from tabulate import tabulate
 
 from streamtse.bench.timing import Timing, time_backend
-from streamtse.runtime.backends.choice import load_backend, thread_count
-from streamtse.runtime.manifest import Manifest
+from streamtse.runtime.backends.base import Backend
+from streamtse.runtime.cuda.backend import CudaBackend
+from streamtse.runtime.cuda.device import Device
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class Benchmark:
     chunk_ms: int
     context_seconds: float
     chunks: int
+    paced: bool
     hardware: str
-    peak_memory_mb: float
+    peak_memory_mb: float | None
     runtime: Timing
     baselines: dict[str, Timing]
 
@@ -42,6 +43,7 @@ class Benchmark:
                 "chunk p50, ms": f"{timing.p50_ms:.2f}",
                 "chunk p99, ms": f"{timing.p99_ms:.2f}",
                 "chunk max, ms": f"{timing.max_ms:.2f}",
+                "missed deadlines": str(timing.missed_deadlines),
                 **{f"{stage}, ms": f"{ms:.2f}" for stage, ms in timing.stages_ms.items()},
                 "enrolment, ms": f"{timing.enrolment_ms:.1f}",
             }
@@ -51,57 +53,64 @@ class Benchmark:
         align = ["left"] + ["right"] * len(timings)
         return "\n".join([
             f"Model: {self.model}, {self.precision}, {self.chunk_ms} ms chunks, "
-            f"{self.context_seconds:g} s context; {self.chunks} chunks timed with the ring full",
+            f"{self.context_seconds:g} s context; {self.chunks} chunks timed with the ring full"
+            + ", paced at real time" * self.paced,
             f"Hardware: {self.hardware}",
             *(f"{name}: {timing.backend}" for name, timing in timings.items()),
             "",
             tabulate(rows, ["", *timings], disable_numparse=True, colalign=align),
             "",
-            f"Peak host memory of streamtse: {self.peak_memory_mb:.0f} MB",
+            *([f"Peak host memory: {self.peak_memory_mb:.0f} MB"] if self.peak_memory_mb else []),
             *(f"{ratio:.2f}x {name}" for name, ratio in self.speedups().items()),
         ])  # fmt: skip
 
 
-def benchmark(
-    bundle: Path, chunks: int, threads: int | None, baseline: bool, model: str | None
-) -> Benchmark:
-    backend = load_backend(bundle, "auto", threads)
+@dataclass(frozen=True)
+class Method:
+    chunks: int
+    paced: bool
+    threads: int | None
+    baseline: bool
+
+
+def benchmark(backend: Backend, method: Method, model: str | None = None) -> Benchmark:
     manifest = backend.manifest
-    runtime = time_backend(backend, chunks)
+    runtime = time_backend(backend, method.chunks, method.paced)
     # Read before PyTorch is imported, so that it is the runtime's own.
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes *= 1 if sys.platform == "darwin" else 1024
-    del backend
+    card = backend.device if isinstance(backend, CudaBackend) else None
+    baselines = {}
+    if method.baseline:
+        from streamtse.bench.baselines import time_baselines
+        from streamtse.export.source import source_model
+
+        source = source_model(manifest, model)
+        baselines = time_baselines(source, manifest.chunking, card, method.chunks, method.threads)
     return Benchmark(
-        model=manifest.model,
-        precision=manifest.precision,
-        chunk_ms=manifest.chunk_ms,
-        context_seconds=manifest.context_seconds,
-        chunks=chunks,
-        hardware=_processor(),
-        peak_memory_mb=peak_bytes / 1e6,
-        runtime=runtime,
-        baselines=_baselines(manifest, chunks, threads, model) if baseline else {},
-    )
+        manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
+        method.chunks, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines,
+    )  # fmt: skip
 
 
-def _baselines(
-    manifest: Manifest, chunks: int, threads: int | None, model: str | None
-) -> dict[str, Timing]:
-    import torch
+def benchmark_without_engines(model: str, chunk_ms: int, method: Method) -> Benchmark:
+    """For a GPU with no TensorRT: PyTorch's CUDA graphs with our kernels stand in for a bundle."""
+    from streamtse.bench.baselines import time_baselines, with_kernels
+    from streamtse.model.checkpoint import load_model
 
-    from streamtse.bench.torch_backend import TorchBackend
-    from streamtse.chunking import Chunking
-    from streamtse.export.source import source_model
-    from streamtse.model.steps import Steps
+    card, source = Device(0), load_model(model)
+    chunking = source.config.chunking(chunk_ms)
+    runtime = time_backend(with_kernels(source, chunking, card), method.chunks, method.paced)
+    baselines = time_baselines(source, chunking, card, method.chunks, method.threads)
+    return Benchmark(
+        model, "fp16", chunk_ms, chunking.context_seconds, method.chunks, method.paced,
+        _hardware(card), None, runtime, baselines,
+    )  # fmt: skip
 
-    torch.set_num_threads(thread_count(threads))
-    chunking = Chunking(manifest.chunk_ms, manifest.context_seconds)
-    steps = Steps(source_model(manifest, model), chunking)
-    return {"PyTorch eager": time_backend(TorchBackend(steps), chunks)}
 
-
-def _processor() -> str:
+def _hardware(card: Device | None) -> str:
+    if card:
+        return f"{card.name} ({card.architecture})"
     info = cpuinfo.get_cpu_info()
     flags = [flag for flag in info.get("flags", []) if flag == "avx2" or "vnni" in flag]
     return ", ".join([info.get("brand_raw", platform.machine()), f"{info['count']} CPUs", *flags])

@@ -1,5 +1,6 @@
 """Times an extractor from samples in to samples out, with its ring full."""
 
+import itertools
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ import numpy as np
 from tqdm import tqdm
 
 from streamtse.calibration.voices import synthetic_case
-from streamtse.chunking import Chunking
 from streamtse.runtime.backends.base import Backend, Workspace
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.extractor import Extractor
@@ -25,12 +25,14 @@ class Timing:
     p50_ms: float
     p99_ms: float
     max_ms: float
+    missed_deadlines: int  # chunks that were not done when the next one was due
     enrolment_ms: float
     stages_ms: dict[str, float]  # for each chunk, from a separate pass
 
 
-def time_backend(backend: Backend, chunks: int) -> Timing:
-    chunking = Chunking(backend.manifest.chunk_ms, backend.manifest.context_seconds)
+def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
+    """`paced` hands each chunk over when it would arrive live, and counts time from then."""
+    chunking = backend.manifest.chunking
     mixture, reference = synthetic_case(DISTINCT_CHUNKS * chunking.samples, seed=1)
     packets = mixture.reshape(DISTINCT_CHUNKS, -1)
     stages: Counter[str] = Counter()
@@ -46,23 +48,28 @@ def time_backend(backend: Backend, chunks: int) -> Timing:
         began = time.perf_counter()
         voice = extractor.enroll(reference)
         enrolments.append(time.perf_counter() - began)
-    seconds = []
-    filling = chunking.blocks + 1
+    packet, seconds = itertools.cycle(packets), []
     with extractor.open(voice) as stream:
-        total = filling + chunks + STAGE_CHUNKS
-        for index in tqdm(range(total), "Timing", unit="chunk", disable=None, leave=False):
-            if index == filling + chunks:
-                observed.observer = time_stage
-            began = time.perf_counter()
-            stream.push(packets[index % DISTINCT_CHUNKS])
+        for _ in range(chunking.blocks + 1):
+            stream.push(next(packet))
+        start = time.perf_counter()
+        for index in tqdm(range(1, chunks + 1), "Timing", unit="chunk", disable=None, leave=False):
+            began = start + index * chunking.chunk_ms / 1000 if paced else time.perf_counter()
+            if paced:
+                time.sleep(max(began - time.perf_counter(), 0))
+            stream.push(next(packet))
             seconds.append(time.perf_counter() - began)
-    ms = 1000 * np.array(seconds[filling : filling + chunks])
+        observed.observer = time_stage
+        for _ in range(STAGE_CHUNKS):
+            stream.push(next(packet))
+    ms = 1000 * np.array(seconds)
     return Timing(
         backend=backend.description,
         rtf=float(ms.mean() / chunking.chunk_ms),
         p50_ms=float(np.median(ms)),
         p99_ms=float(np.percentile(ms, 99)),
         max_ms=float(ms.max()),
+        missed_deadlines=int((ms > chunking.chunk_ms).sum()),
         enrolment_ms=1000 * float(np.median(enrolments)),
         stages_ms={graph: ns / 1e6 / STAGE_CHUNKS for graph, ns in stages.items()},
     )

@@ -1,42 +1,125 @@
-"""The baseline: the same cached steps in PyTorch eager, under the same chunk loop."""
+"""The baselines: the same cached steps in PyTorch, under the same chunk loop."""
 
+import dataclasses
+import tempfile
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
 import torch
 
+from streamtse.calibration.plan import calibrate
+from streamtse.chunking import Chunking
+from streamtse.errors import SettingError
 from streamtse.export.interface import START, describe
+from streamtse.export.lowering import narrowed_for_gpu
+from streamtse.kernels import selm_step
+from streamtse.kernels.compiler import compile_kernels
+from streamtse.model.startse import StarTSE
 from streamtse.model.steps import Steps
-from streamtse.runtime.backends.base import Array, corner
+from streamtse.runtime.backends.base import Array, corner, on_the_cpu
+from streamtse.runtime.cuda.device import Device, Resources
+from streamtse.runtime.cuda.kernel_runner import KernelRunner
 
 
 class TorchBackend:
-    def __init__(self, steps: Steps) -> None:
-        self.steps = steps
-        self.manifest, _ = describe(steps, "in memory", "", "fp32")
-        self.description = f"PyTorch {torch.__version__} eager, FP32, on the CPU, {torch.get_num_threads()} threads"
+    """Eager, on the device that `steps` is on. With `replays`, each chunk is one CUDA graph."""
+
+    def __init__(self, steps: Steps, precision: str = "fp32", replays: bool = False) -> None:
+        self.steps, self.replays, self.device = steps, replays, steps.model.task.device
+        self.kernels: tuple[KernelRunner, Device] | None = None
+        self.manifest = dataclasses.replace(describe(steps)[0], precision=precision)
+        where = on_the_cpu(torch.get_num_threads())
+        if self.device.type == "cuda":
+            where = f"on {torch.cuda.get_device_name(self.device)}"
+        mode = "CUDA graph replay" if replays else "eager"
+        self.description = f"PyTorch {torch.__version__} {mode}, {precision.upper()}, {where}"
+
+    @classmethod
+    def tuned(cls, model: StarTSE, chunking: Chunking, device: torch.device, kernels: bool) -> Self:
+        """In the engines' mixed precision, and captured if on a GPU: all that needs no TensorRT."""
+        plan = calibrate(model, chunking, "fp16", on_gpu=True)
+        steps = Steps(narrowed_for_gpu(model, plan), chunking).to(device)
+        backend = cls(steps, "fp16", replays=device.type == "cuda")
+        if kernels:
+            if not selm_step.supports(model, plan.formats):
+                raise SettingError("The decode kernels need an FP16 SELM with no convolutions.")
+            backend._load_kernels(model, chunking)
+        return backend
+
+    def _load_kernels(self, model: StarTSE, chunking: Chunking) -> None:
+        card = Device(self.device.index or 0)
+        shared = _resources(self, card)
+        with tempfile.TemporaryDirectory() as name, shared.current():
+            folder = Path(name)
+            step = selm_step.write_selm_step(model, chunking, folder)
+            step = compile_kernels(step, card.architecture, folder)
+            self.kernels = KernelRunner(folder, step, shared), card
+        self.description += ", with decode kernels"
 
     def workspace(self, graphs: list[str]) -> "TorchWorkspace":
         return TorchWorkspace(self, graphs)
 
 
+def _resources(owner: object, card: Device) -> Resources:
+    resources = Resources(card)
+    weakref.finalize(owner, resources.close).atexit = False
+    return resources
+
+
 class TorchWorkspace:
+    @torch.inference_mode()
     def __init__(self, backend: TorchBackend, graphs: list[str]) -> None:
-        self._steps = backend.steps
-        self._suffix = START if graphs == backend.manifest.programs["enroll"] else ""
+        self._backend, programs = backend, backend.manifest.programs
+        self._enrolling = graphs == programs["enroll"]
         self._tensors = {
-            name: torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype))
+            name: torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=backend.device)
             for name, spec in backend.manifest.buffers(graphs).items()
         }
+        self._kernels = None
+        if backend.kernels and not self._enrolling:
+            runner, card = backend.kernels
+            addresses = {name: x.data_ptr() for name, x in self._tensors.items()}
+            resources = _resources(self, card)
+            with resources.current():
+                self._kernels = runner.bind(addresses, resources), resources
+        self._replays = {}
+        if backend.replays and not self._enrolling:
+            self._tensors["top_k"].fill_(1)
+            for program in {tuple(programs["first"]), tuple(programs["next"])}:
+                self._launch(program)  # libraries set themselves up, which cannot be captured
+                self._replays[program] = graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    self._launch(program)
+            for tensor in self._tensors.values():
+                tensor.zero_()
 
     @torch.inference_mode()
     def write(self, name: str, values: Array) -> None:
-        self._tensors[name][corner(values.shape)] = torch.tensor(values)
+        self._tensors[name][corner(values.shape)].copy_(torch.tensor(values))
 
     @torch.inference_mode()
     def run(self, graphs: Sequence[str]) -> None:
-        for graph in graphs:
-            for name, value in getattr(self._steps, graph)(self._tensors).items():
-                self._tensors[name + self._suffix] = value
+        if replay := self._replays.get(tuple(graphs)):
+            replay.replay()
+        else:
+            self._launch(graphs)
+        if self._backend.device.type == "cuda":
+            torch.cuda.synchronize(self._backend.device)
 
     def read(self, name: str) -> Array:
-        return self._tensors[name].numpy().copy()
+        return self._tensors[name].cpu().numpy().copy()
+
+    def _launch(self, graphs: Sequence[str]) -> None:
+        for graph in graphs:
+            if self._kernels and graph == "selm_step":
+                bound, resources = self._kernels
+                on_gpu = self._backend.device.type == "cuda"
+                with resources.current():
+                    bound.launch(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
+                continue
+            for name, value in getattr(self._backend.steps, graph)(self._tensors).items():
+                buffer = self._tensors[name + START * self._enrolling]
+                if value is not buffer:  # a cache is already in place
+                    buffer.copy_(value)

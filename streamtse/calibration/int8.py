@@ -1,14 +1,15 @@
-"""INT8 rounding for the CPU."""
+"""INT8 rounding ."""
 
 from torch import Tensor
 
 # Without VNNI, x86 adds two products of unsigned and signed bytes into 16 bits, and saturates.
 # One factor must give up a bit. Activations have the outliers, so the stored side does.
 STORED_LIMIT = 63
+SYMMETRIC_LIMIT = 127  # TensorRT's, for weights and activations
 SMALLEST_SCALE = 1e-7  # so that all zeros divide
 
 
-def quantise(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def quantise(x: Tensor, dim: int, limit: int = STORED_LIMIT) -> tuple[Tensor, Tensor]:
     """Return bytes and scales whose product is `x`, with one scale for each run along `dim`."""
-    scale = x.abs().amax(dim, keepdim=True) / STORED_LIMIT + SMALLEST_SCALE
+    scale = x.abs().amax(dim, keepdim=True) / limit + SMALLEST_SCALE
     return (x / scale).round().char(), scale

@@ -16,7 +16,8 @@ def babble(samples: int, pitch_hz: float, seed: int) -> Samples:
     hertz = np.fft.rfftfreq(SYLLABLE_SAMPLES, 1 / SAMPLE_RATE)
     syllables = []
     for _ in range(samples // SYLLABLE_SAMPLES + 1):
-        pitch = pitch_hz * np.linspace(*random.uniform(0.9, 1.15, 2), SYLLABLE_SAMPLES)
+        start, end = pitch_hz * random.uniform(0.9, 1.15, 2)
+        pitch = np.linspace(start, end, SYLLABLE_SAMPLES)
         buzz = np.cumsum(pitch / SAMPLE_RATE) % 1 - 0.5 + random.normal(0, 0.02, SYLLABLE_SAMPLES)
         formants = np.array([random.uniform(*span) for span in FORMANT_RANGES_HZ])[:, None]
         response = (1 / (1 + ((hertz - formants) / 120) ** 2)).sum(0)

@@ -2,30 +2,85 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from streamtse.cli.command import Command, source_model_option, threads_option
+from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
+from streamtse.cli.command import Command, device_option, threads_option
+from streamtse.errors import SettingError
+from streamtse.files import staged
+
+if TYPE_CHECKING:
+    from streamtse.bench.rtf import Benchmark, Method
 
 
 @click.command("bench-rtf", cls=Command)
-@click.option("--bundle", type=Path, help="From export-engines.  [default: paper-random]")
-@click.option("--json", "json_file", type=Path, help="Also save the results here.")
-@click.option("--chunks", type=click.IntRange(1, 1_000_000), default=100, show_default=True)
+@click.argument("results", nargs=-1, type=Path)
+@click.option("--bundle", type=Path, help="From export-engines.  [default: export --model]")
+@click.option("--model", help="The model, or a bundle's moved checkpoint.  [default: paper-random]")
+@click.option("--chunk", "sizes", type=int, multiple=True, help="Milliseconds; repeat to sweep.")
+@click.option("--count", type=click.IntRange(1, 1_000_000), default=100, help="Chunks to time.")
+@click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
+@click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
+@click.option("--json", "json_file", type=Path, help="Also save the results here.")
+@click.option("--compare", is_flag=True, help="Set saved RESULTS beside the paper's.")
+@click.option(
+    "--plot", type=Path, default="rtf.png", help="Where --compare draws.", show_default=True
+)
+@device_option
 @threads_option
-@source_model_option
 def bench_rtf(
-    bundle: Path | None, json_file: Path | None, chunks: int, baseline: bool, threads: int | None,
-    model: str | None,
+    results: tuple[Path, ...], bundle: Path | None, model: str | None, sizes: tuple[int, ...],
+    count: int, paced: bool, baseline: bool, no_engines: bool, json_file: Path | None,
+    compare: bool, plot: Path, device: str, threads: int | None,
 ) -> None:  # fmt: skip
-    """Time a bundle from samples in to samples out, beside cached PyTorch eager."""
-    from streamtse.bench.rtf import benchmark
-    from streamtse.cli.default_bundle import default_bundle
-    from streamtse.files import staged
+    """Time a bundle from samples in to samples out, beside cached PyTorch."""
+    if compare != bool(results):
+        raise SettingError("Name a bundle with --bundle, or saved results with --compare FILE...")
+    if compare:
+        _compare(results, plot)
+        return
+    if bundle and (sizes or no_engines):
+        raise SettingError("--chunk and --no-engines start from --model. Leave out --bundle.")
+    for size in sizes:
+        Chunking(size, MAX_CONTEXT_SECONDS)
+    from streamtse.bench.rtf import Method
+    from streamtse.isolation import isolated
 
-    result = benchmark(bundle or default_bundle("paper-random"), chunks, threads, baseline, model)
-    click.echo(result.text())
+    method, runs = Method(count, paced, threads, baseline), []
+    for size in sizes or (560,):
+        job = (bundle, model, size, device, no_engines, method)
+        # In a sweep, each run has a process of its own, so that its peak memory is its own.
+        run = isolated("a benchmark", _run, *job) if len(sizes) > 1 else _run(*job)
+        click.echo(run.text() + "\n" * (len(sizes) > 1))
+        runs.append(run.as_json())
     if json_file:
         with staged(json_file) as draft:
-            draft.write_text(json.dumps(result.as_json(), indent=2) + "\n")
+            draft.write_text(json.dumps(runs if len(runs) > 1 else runs[0], indent=2) + "\n")
+
+
+def _run(
+    bundle: Path | None, model: str | None, chunk_ms: int, device: str, no_engines: bool,
+    method: "Method",
+) -> "Benchmark":  # fmt: skip
+    from streamtse.bench.rtf import benchmark, benchmark_without_engines
+    from streamtse.cli.default_bundle import default_backend
+    from streamtse.runtime.backends.choice import load_backend
+
+    if bundle:
+        return benchmark(load_backend(bundle, device, method.threads), method, model)
+    model = model or "paper-random"
+    if no_engines:
+        return benchmark_without_engines(model, chunk_ms, method)
+    return benchmark(default_backend(model, device, method.threads, chunk_ms), method)
+
+
+def _compare(paths: tuple[Path, ...], picture: Path) -> None:
+    from streamtse.bench import compare
+
+    results = [result for path in paths for result in compare.read_results(path)] + compare.PAPER
+    click.echo(compare.table(results))
+    compare.plot(results, picture)
+    click.echo(f"Drew {picture}")

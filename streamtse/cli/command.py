@@ -38,6 +38,9 @@ class Command(click.Command):
 threads_option = click.option(
     "--threads", type=int, help="CPU threads.  [default: the cores, at most 4]"
 )
+device_option = click.option(
+    "--device", default="auto", help="cpu, cuda or cuda:N.  [default: the bundle's own]"
+)
 source_model_option = click.option(
     "--model", help="The bundle's checkpoint, if it has moved since the export."
 )

@@ -1,9 +1,8 @@
 """The bundles that commands use when given none. Each is exported once, into the user's cache."""
 
 import hashlib
-import multiprocessing
+import re
 import shutil
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import click
@@ -12,34 +11,51 @@ from filelock import FileLock
 
 import streamtse
 from streamtse.errors import BundleError
-from streamtse.runtime.manifest import read_manifest
+from streamtse.export.target import Target, choose_target
+from streamtse.files import sha256
+from streamtse.isolation import isolated
+from streamtse.runtime.backends.base import Backend
+from streamtse.runtime.backends.choice import check_device, load_backend
+from streamtse.runtime.cuda.device import Device
 
 
-def default_bundle(model: str) -> Path:
+def default_backend(model: str, device: str, threads: int | None, chunk_ms: int = 560) -> Backend:
+    """Load a model as `export-engines` would export it by default."""
+    index = check_device(device)
+    gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
+    target = choose_target(None, gpu, None)
+    label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     cache = platformdirs.user_cache_path("streamtse", ensure_exists=True)
-    folder = cache / f"{model}-{_fingerprint()}"
-    with FileLock(cache / f"{model}.lock"):
+    name = f"{label}-{chunk_ms}-{target.backend}-{target.gpu or 'cpu'}"
+    folder = cache / f"{name}-{_fingerprint()}"
+    with FileLock(cache / f"{name}.lock"):
         try:
-            read_manifest(folder)
-        except BundleError:
-            click.echo(f"Exporting {model} to {folder}. This is done once.", err=True)
-            # In another process, so that this one never holds PyTorch's memory.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                pool.submit(_export, model, folder).result()
-    return folder
+            return load_backend(folder, device, threads)
+        except BundleError:  # absent, damaged, or built with another TensorRT
+            for outdated in cache.glob(f"{name}-*"):
+                shutil.rmtree(outdated)
+        click.echo(f"Exporting {model} ({target}) to {folder}. This is done once.", err=True)
+        # In another process, so that this one never holds PyTorch's memory.
+        isolated("the export", _export, model, folder, chunk_ms, target)
+        return load_backend(folder, device, threads)
 
 
-def _export(model: str, folder: Path) -> None:
+def starter_or(bundle: Path | None, device: str, threads: int | None) -> streamtse.Extractor:
+    if bundle:
+        return streamtse.Extractor(bundle, device, threads)
+    return streamtse.Extractor.from_backend(default_backend("starter", device, threads))
+
+
+def _export(model: str, folder: Path, chunk_ms: int, target: Target) -> None:
     from streamtse.export.bundle import export_bundle
 
-    shutil.rmtree(folder, ignore_errors=True)
-    export_bundle(model, folder)
+    export_bundle(model, folder, chunk_ms, target, say=lambda _: None)
 
 
 def _fingerprint() -> str:
     """Changes with the weights and with any code that shapes a bundle."""
     package, digest = Path(streamtse.__file__).parent, hashlib.sha256()
-    for pattern in ("data/*", "model/*.py", "export/*.py", "calibration/*.py", "chunking.py"):
-        for path in sorted(package.glob(pattern)):
+    for folder in ("data", "model", "export", "calibration", "kernels"):
+        for path in sorted((package / folder).glob("*.*")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

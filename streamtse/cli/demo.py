@@ -12,8 +12,8 @@ from streamtse.cli.command import Command
 def demo(output: Path) -> None:
     """Mix two synthetic voices, extract each, and draw their spectrograms."""
     from streamtse.bench.demo import run_demo
-    from streamtse.cli.default_bundle import default_bundle
+    from streamtse.cli.default_bundle import starter_or
 
-    for name, gain in run_demo(default_bundle("starter"), output).items():
+    for name, gain in run_demo(starter_or(None, "auto", None), output).items():
         click.echo(f"{output / name}: {gain:+.1f} dB SI-SDR against the mixture")
     click.echo(f"Hear {output / 'mixture.wav'} first, and see {output / 'spectrograms.png'}.")

@@ -4,21 +4,21 @@ from pathlib import Path
 
 import click
 
-from streamtse.cli.command import Command, threads_option
+from streamtse.cli.command import Command, device_option, threads_option
 
 
 @click.command(cls=Command)
 @click.argument("mixtures", metavar="LIST", type=Path)
 @click.option("--bundle", type=Path, help="From export-engines.  [default: the starter model]")
+@device_option
 @threads_option
-def evaluate(mixtures: Path, bundle: Path | None, threads: int | None) -> None:
+def evaluate(mixtures: Path, bundle: Path | None, device: str, threads: int | None) -> None:
     """Score SI-SDR improvement on LIST, a CSV of target, interferer, reference and snr_db."""
     from streamtse.bench.quality import read_cases, score_table
-    from streamtse.cli.default_bundle import default_bundle
-    from streamtse.runtime.extractor import Extractor
+    from streamtse.cli.default_bundle import starter_or
 
     cases = read_cases(mixtures)
-    extractor = Extractor(bundle or default_bundle("starter"), threads=threads)
+    extractor = starter_or(bundle, device, threads)
     manifest = extractor.backend.manifest
     click.echo(f"{manifest.model}, {manifest.precision}, {manifest.chunk_ms} ms chunks")
     click.echo(score_table(extractor, cases))

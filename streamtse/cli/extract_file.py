@@ -5,13 +5,17 @@ from pathlib import Path
 from tqdm import tqdm
 
 from streamtse.audio import AudioFile, audio_writer, read_voice
-from streamtse.cli.default_bundle import default_bundle
+from streamtse.cli.default_bundle import starter_or
 from streamtse.errors import AudioError
-from streamtse.runtime.extractor import Extractor
 
 
 def extract_file(
-    mixture: Path, reference: Path, output: Path, bundle: Path | None, threads: int | None
+    mixture: Path,
+    reference: Path,
+    output: Path,
+    bundle: Path | None,
+    device: str,
+    threads: int | None,
 ) -> str:
     """Return the model's name. The files are checked first, as a first export takes a while."""
     voice = read_voice(reference)
@@ -21,7 +25,7 @@ def extract_file(
         if output.exists() and any(map(output.samefile, (mixture, reference))):
             raise AudioError(f"{output} is one of the inputs. Name another output file.")
         with audio_writer(output, source.samplerate, source.subtype) as write:
-            extractor = Extractor(bundle or default_bundle("starter"), threads=threads)
+            extractor = starter_or(bundle, device, threads)
             seconds = -(-source.frames // source.samplerate)
             with extractor.open(voice, source.samplerate) as stream:
                 for piece in tqdm(source.pieces(), "Extracting", seconds, unit="s", disable=None):

@@ -4,22 +4,23 @@ from pathlib import Path
 
 import click
 
-from streamtse.cli.command import Command, source_model_option
+from streamtse.cli.command import Command, device_option, source_model_option
 
 
 @click.command(cls=Command)
 @click.argument("bundle", type=Path)
+@device_option
 @source_model_option
-def verify(bundle: Path, model: str | None) -> None:
+def verify(bundle: Path, device: str, model: str | None) -> None:
     """Compare BUNDLE with PyTorch, stage by stage, before and after its ring wraps."""
     from streamtse.runtime.backends.choice import load_backend
 
-    backend = load_backend(bundle, "auto", None)
+    backend = load_backend(bundle, device, None)
     from streamtse.export.parity import compare
     from streamtse.export.source import source_model
 
     manifest = backend.manifest
-    click.echo(f"{manifest.model}, {manifest.precision}: {backend.description}")
+    click.echo(f"Model: {manifest.model}")
     report = compare(source_model(manifest, model), backend)
-    click.echo(report.table())
+    click.echo(report.text())
     report.require_pass()

@@ -1,49 +1,69 @@
 """Exports a model as a bundle, which appears only once it has matched PyTorch."""
 
-import json
+import dataclasses
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking
-from streamtse.errors import SettingError
+from streamtse.export.engine_builder import choose_library
+from streamtse.export.finish import Say, build_for, choose_kernels, device_for
 from streamtse.export.interface import describe
 from streamtse.export.lowering import lower
-from streamtse.export.parity import Report, compare
+from streamtse.export.parity import compare
+from streamtse.export.target import Target
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
+from streamtse.kernels import selm_step
 from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.startse import StarTSE
-from streamtse.runtime.backends.choice import load_backend
-from streamtse.runtime.manifest import MANIFEST
+from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
+from streamtse.runtime.manifest import Manifest, check_replaceable
 
 
 def export_bundle(
-    model_name: str, folder: Path, chunk_ms: int = 560, precision: str = "int8",
-    context_seconds: float | None = None,
-) -> Report:  # fmt: skip
-    _check_replaceable(folder)
+    model_name: str, folder: Path, chunk_ms: int, target: Target, say: Say,
+    context_seconds: float | None = None, speech: Path | None = None,
+) -> None:  # fmt: skip
+    check_replaceable(folder)
+    device = device_for(target)
+    if device is None:
+        require_onnxruntime()
+    if target.gpu and target.backend == "tensorrt":
+        choose_library(target.gpu)  # what is missing is said before the slow part
     model = load_model(model_name)
-    if context_seconds is None:
-        context_seconds = max(model.config.context_seconds, chunk_ms / 1000)
-    chunking = Chunking(chunk_ms, context_seconds)
-    if Path(model_name).is_file() and model_name not in NAMED_MODELS:
+    chunking = model.config.chunking(chunk_ms, context_seconds)
+    if model_name not in NAMED_MODELS:
         model_name = str(Path(model_name).resolve())  # so that `verify` finds it from anywhere
+    plan = calibrate(model, chunking, target.precision, target.gpu is not None, speech)
+    if plan.formats:
+        say(plan.text())
     with staged(folder) as draft:
         draft.mkdir()
-        _write_graphs(model, model_name, chunking, precision, draft)
-        report = compare(model, load_backend(draft, "auto", None))
+        manifest = _write_graphs(model, model_name, chunking, target, plan, draft)
+        if target.gpu:
+            manifest = build_for(draft, manifest, target)
+        backend = load_backend(draft, "cuda" if device else "cpu", torch.get_num_threads())
+        report = compare(model, backend, save_in=draft if target.gpu else None)
+        say(report.text())
         report.require_pass()
-    return report
+        manifest = manifest.write(draft)
+        if device:
+            choose_kernels(draft, manifest, backend, device, say)
+        elif target.gpu:
+            say(
+                "Nothing has run on a GPU. On the card, `streamtse build-engines` checks and tunes it."
+            )
 
 
 def _write_graphs(
-    model: StarTSE, model_name: str, chunking: Chunking, precision: str, folder: Path
-) -> None:
-    steps = lower(model, chunking, precision)
-    manifest, outputs = describe(steps, model_name, weights_hash(model), precision)
+    model: StarTSE, model_name: str, chunking: Chunking, target: Target, plan: Plan, folder: Path
+) -> Manifest:
+    steps = lower(model, chunking, target, plan)
+    manifest, outputs = describe(steps)
     weights = WeightsFile(folder)
     for graph, spec in (
         bar := tqdm(manifest.graphs.items(), "Exporting", unit="graph", disable=None)
@@ -54,22 +74,14 @@ def _write_graphs(
             for name, tensor in manifest.buffers([graph]).items()
             if name in spec.inputs
         }
-        weights.save(trace(steps, graph, inputs, outputs[graph]), graph)
-    manifest.write(folder)
-
-
-def _check_replaceable(folder: Path) -> None:
-    """An export replaces its whole folder, so the folder may hold nothing but an old bundle."""
-    if not folder.exists():
-        return
-    if not folder.is_dir() or folder.samefile(Path.cwd()):
-        raise SettingError(f"{folder} cannot be replaced by a bundle. Name a new folder with -o.")
-    try:
-        ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    if others := sorted({path.name for path in folder.iterdir()} - ours):
-        raise SettingError(
-            f"{folder} holds {others[0]}, which no bundle's manifest lists. "
-            "Remove the folder, or name another with -o."
-        )
+        weights.save(trace(steps, graph, inputs, outputs[graph], target.opset), graph)
+    has_kernels = selm_step.supports(model, plan.formats)
+    return dataclasses.replace(
+        manifest,
+        model=model_name,
+        weights_sha256=weights_hash(model),
+        precision=target.precision,
+        opset=target.opset,
+        wider_layers=plan.wider_layers(),
+        kernels=selm_step.write_selm_step(model, chunking, folder) if has_kernels else None,
+    ).write(folder)

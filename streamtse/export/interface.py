@@ -30,12 +30,11 @@ class _Watched(Mapping[str, Tensor]):
         return len(self.tensors)
 
 
-def describe(
-    steps: Steps, model: str, weights_sha256: str, precision: str
-) -> tuple[Manifest, dict[str, list[str]]]:
-    """Return the manifest, and each graph's output names in the order that it returns them."""
+def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
+    """Return a manifest, and each graph's output names in the order that it returns them."""
     programs = steps.programs()
-    graphs, output_names, starts = {}, {}, {}
+    graphs, starts = {}, {}
+    output_names: dict[str, list[str]] = {}
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
         tensors, caches = steps.zeros(1), steps.caches(1)
         for graph in dict.fromkeys(name for program in programs.values() for name in program):
@@ -58,14 +57,14 @@ def describe(
                 tensors.setdefault(name, value)
                 tensors[output] = value
     manifest = Manifest(
-        model=model,
-        weights_sha256=weights_sha256,
+        model="in memory",
+        weights_sha256="",
         config=dataclasses.asdict(steps.model.config),
         chunk_ms=steps.chunking.chunk_ms,
         context_seconds=steps.chunking.context_seconds,
         delay_samples=DELAY_SAMPLES,
         top_k=steps.model.config.top_k,
-        precision=precision,
+        precision="fp32",
         tensors={
             name: TensorSpec(list(x.shape), str(x.dtype).removeprefix("torch."))
             for name, x in tensors.items()

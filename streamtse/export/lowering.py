@@ -1,55 +1,68 @@
-"""Rewrites a copy of the one model into the operators that suit a target."""
+"""Rewrites a copy of the one model into the operators and number formats that suit a target."""
 
 import copy
 
+import torch
 from torch import nn
 
+from streamtse.calibration.audit import narrowable_layers
+from streamtse.calibration.plan import Plan
 from streamtse.chunking import Chunking
+from streamtse.export import gpu_operators as gpu
 from streamtse.export import int8_operators as int8
-from streamtse.export.operators import (
-    Elu,
-    FusedLstm,
-    InPlaceAttention,
-    LoweredRecurrent,
-    TimeNorm,
-    swap,
-)
-from streamtse.model.codecs import SeanetCodec
-from streamtse.model.seanet import Recurrent
+from streamtse.export.operators import Elu, FusedLstm, InPlaceAttention, LoweredLstm, TimeNorm, swap
+from streamtse.export.target import IN_PLACE_OPSET, Target
+from streamtse.model.stack import Attention
 from streamtse.model.startse import StarTSE
 from streamtse.model.steps import Steps
 
-# Below this many weights, a convolution in INT8 adds error and saves almost no time.
-MIN_INT8_CONV_WEIGHTS = 90_000
+
+def lower(model: StarTSE, chunking: Chunking, target: Target, plan: Plan) -> Steps:
+    model = narrowed_for_gpu(model, plan) if target.gpu else _narrowed_for_cpu(model, plan)
+    swap(model, nn.ELU, lambda _: Elu())
+    if target.gpu:
+        return Steps(
+            model,
+            chunking,
+            gpu.FusedAttention if target.opset >= IN_PLACE_OPSET else gpu.ScatteredAttention,
+        )
+    return Steps(
+        model, chunking, int8.Int8Attention if target.precision == "int8" else InPlaceAttention
+    )
 
 
-def lower(model: StarTSE, chunking: Chunking, precision: str) -> Steps:
+def narrowed_for_gpu(model: StarTSE, plan: Plan) -> StarTSE:
+    """The model in mixed precision. Unless the plan has INT8 layers, PyTorch can run it too."""
     model = copy.deepcopy(model).requires_grad_(False)
-    quantised = precision == "int8"
-    if isinstance(model.codec, SeanetCodec):
-        del model.codec.encoder
-        swap(model, nn.ELU, lambda _: Elu())
-        swap(model, nn.GroupNorm, TimeNorm)
-        layer = int8.Int8Lstm if quantised else FusedLstm
-        swap(model, Recurrent, lambda module: LoweredRecurrent(module, layer))
-    if quantised:
-        _quantise(model)
-    return Steps(model, chunking, int8.Int8Attention if quantised else InPlaceAttention)
+    for name, layer in narrowable_layers(model).items():
+        kind = plan.formats.get(name, "fp32")
+        dtype = torch.float32 if kind == "fp32" else torch.float16
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(parent, Attention) and layer is parent.query_key_value:
+            parent.dtype = dtype
+        if isinstance(layer, nn.LSTM):
+            layer = LoweredLstm(layer, gpu.UnrolledLstm)
+        if kind == "int8" and isinstance(layer, nn.Linear):
+            model.set_submodule(name, gpu.QuantisedLinear(layer, plan.audits[name].input_peak))
+        else:
+            model.set_submodule(name, gpu.Typed(layer, dtype))
+    swap(model, nn.LayerNorm, lambda norm: gpu.Typed(norm, torch.float32))
+    swap(model, nn.GroupNorm, gpu.WideTimeNorm)
+    return model
 
 
-def _quantise(model: StarTSE) -> None:
-    def linear(module: nn.Linear) -> nn.Module:
-        # The one without a bias makes the position table, which is a constant.
-        return module if module.bias is None else int8.Int8Linear(module.weight, module.bias)
-
-    def conv(module: nn.Conv1d | nn.ConvTranspose1d) -> nn.Module:
-        if module.weight.numel() < MIN_INT8_CONV_WEIGHTS:
-            return module
-        return int8.Int8Conv(module) if isinstance(module, nn.Conv1d) else int8.Int8Upsample(module)
-
-    for stack in (model.encoder, model.selm, model.arlm):
-        swap(stack.layers, nn.Linear, linear)
-    model.selm.output = linear(model.selm.output)
-    swap(model.codec, nn.Linear, linear)
-    swap(model.codec, nn.Conv1d, conv)
-    swap(model.codec, nn.ConvTranspose1d, conv)
+def _narrowed_for_cpu(model: StarTSE, plan: Plan) -> StarTSE:
+    model = copy.deepcopy(model).requires_grad_(False)
+    for name, layer in narrowable_layers(model).items():
+        quantised = plan.formats.get(name) == "int8"
+        if isinstance(layer, nn.LSTM):
+            layer = LoweredLstm(layer, int8.Int8Lstm if quantised else FusedLstm)
+        elif quantised and isinstance(layer, nn.Linear):
+            layer = int8.Int8Linear(layer.weight, layer.bias)
+        elif quantised and isinstance(layer, nn.Conv1d):
+            layer = int8.Int8Conv(layer)
+        elif quantised and isinstance(layer, nn.ConvTranspose1d):
+            layer = int8.Int8Upsample(layer)
+        model.set_submodule(name, layer)
+    swap(model, nn.GroupNorm, TimeNorm)
+    return model

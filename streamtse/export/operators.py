@@ -9,10 +9,7 @@ from torch import Tensor, nn
 
 from streamtse.model.layout import View
 from streamtse.model.ring import CachedAttention, Tensors
-from streamtse.model.seanet import Recurrent
 from streamtse.model.stack import Heads, position_bias
-
-OPSET = 24
 
 
 def operator(
@@ -68,12 +65,6 @@ class InPlaceAttention(CachedAttention):
         return scores.softmax(3) @ cache["value"]
 
 
-def lstm_layers(recurrent: Recurrent) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Each layer's input weights, recurrent weights and summed bias."""
-    layers: Any = recurrent.lstm.all_weights
-    return [(w.detach(), r.detach(), (a + b).detach()) for w, r, a, b in layers]
-
-
 class FusedLstm(nn.Module):
     """One layer as ONNX's LSTM operator. [time, slots, width] in and out."""
 
@@ -83,7 +74,7 @@ class FusedLstm(nn.Module):
 
     def __init__(self, weights: Tensor, recurrent: Tensor, bias: Tensor) -> None:
         super().__init__()
-        # PyTorch orders the gates (input, forget, cell, output); ONNX (input, output, forget, cell).
+        # PyTorch's gates are input, forget, cell, output. ONNX has output second.
         weights, recurrent, bias = (
             x.unflatten(0, (4, -1))[[0, 3, 1, 2]].flatten(0, 1)[None]
             for x in (weights, recurrent, bias)
@@ -101,10 +92,13 @@ class FusedLstm(nn.Module):
         return y.squeeze(1)
 
 
-class LoweredRecurrent(nn.Module):
-    def __init__(self, recurrent: Recurrent, layer: Callable[..., nn.Module]) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(*(layer(*weights) for weights in lstm_layers(recurrent)))
+class LoweredLstm(nn.Module):
+    """Stands in for an `nn.LSTM`, with `layer` made from each layer's weights."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.layers(x.permute(2, 0, 1)).permute(1, 2, 0)
+    def __init__(self, lstm: nn.LSTM, layer: Callable[[Tensor, Tensor, Tensor], nn.Module]) -> None:
+        super().__init__()
+        weights: Any = lstm.all_weights
+        self.layers = nn.Sequential(*(layer(w.data, r.data, a + b) for w, r, a, b in weights))
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        return (self.layers(x.transpose(0, 1)).transpose(0, 1),)

@@ -11,7 +11,6 @@ import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
-from streamtse.export.operators import OPSET
 from streamtse.model.ring import Tensors
 from streamtse.model.steps import Steps
 
@@ -42,7 +41,7 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def trace(steps: Steps, name: str, inputs: Tensors, outputs: list[str]) -> ir.Model:
+def trace(steps: Steps, name: str, inputs: Tensors, outputs: list[str], opset: int) -> ir.Model:
     graph = _Graph(steps, name, list(inputs)).eval()
     with _quiet():
         program = torch.onnx.export(
@@ -50,7 +49,7 @@ def trace(steps: Steps, name: str, inputs: Tensors, outputs: list[str]) -> ir.Mo
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=outputs,
-            opset_version=OPSET,
+            opset_version=opset,
             dynamo=True,
             optimize=False,
             verbose=False,

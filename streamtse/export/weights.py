@@ -5,7 +5,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-WEIGHTS = "weights.bin"
+from streamtse.runtime.manifest import WEIGHTS
+
 INLINE_BYTES = 16_384  # shapes, axes, biases and scales stay in the graph
 ALIGNMENT = 64
 

@@ -1,12 +1,15 @@
 """Model sizes and switches, and the presets."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from streamtse.chunking import SAMPLE_RATE, frames_covering
+from streamtse.chunking import SAMPLE_RATE, Chunking, frames_covering
+from streamtse.errors import SettingError
 
 MEL_BANDS = 128
 TOKENS_PER_FRAME = 2
+STACKS = ("encoder", "selm", "arlm")
+Codec = Literal["seanet", "envelope"]
 History = Literal["none", "one", "full"]
 
 
@@ -18,6 +21,10 @@ class StackConfig:
     layers: int
     conv_kernel: int = 0  # the Conformer's causal convolution module; 0 leaves it out
 
+    def __post_init__(self) -> None:
+        if self.heads < 1 or self.width % self.heads or self.conv_kernel == 1:
+            raise SettingError("heads must divide width, and conv_kernel cannot be 1")
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -25,7 +32,7 @@ class ModelConfig:
     selm: StackConfig
     arlm: StackConfig
     dimension: int = 128  # of encoded frames, codebook vectors and latents
-    codec: Literal["seanet", "envelope"] = "seanet"
+    codec: Codec = "seanet"
     codec_width: int = 32  # SEANet's narrowest stage, or the envelope decoder's hidden layer
     codebooks: int = 32
     codebook_size: int = 1024
@@ -37,14 +44,24 @@ class ModelConfig:
     reference_seconds: float = 5.0
     context_seconds: float = 15.0  # the longest seen in training, and the export's default
 
+    def __post_init__(self) -> None:
+        if self.codec not in get_args(Codec) or self.history not in get_args(History):
+            raise SettingError(f"unknown codec {self.codec!r} or history {self.history!r}")
+        if not 1 <= self.top_k <= self.codebook_size:
+            raise SettingError("top_k must be from 1 to codebook_size")
+
     @property
     def reference_frames(self) -> int:
         return frames_covering(round(self.reference_seconds * SAMPLE_RATE))
 
+    def chunking(self, chunk_ms: int, context_seconds: float | None = None) -> Chunking:
+        default = max(self.context_seconds, chunk_ms / 1000)
+        return Chunking(chunk_ms, default if context_seconds is None else context_seconds)
+
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
-        stacks = {name: StackConfig(**values[name]) for name in ("encoder", "selm", "arlm")}
-        return cls(**(values | stacks))
+        values = values | {name: StackConfig(**values[name]) for name in STACKS}
+        return cls(**values)
 
 
 PRESETS = {

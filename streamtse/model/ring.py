@@ -26,8 +26,12 @@ class CachedAttention(nn.Module):
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         """Put `new` into `cache`, in place, from row `start` [slots] on."""
+        return cache.scatter_(2, self.rows(new, start), new)
+
+    @staticmethod
+    def rows(new: Tensor, start: Tensor) -> Tensor:
         rows = start[:, None] + torch.arange(new.shape[2], device=start.device)
-        return cache.scatter_(2, rows[:, None, :, None].expand_as(new), new)
+        return rows[:, None, :, None].expand_as(new)
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         heads = heads._replace(key=cache["key"], value=cache["value"])
@@ -41,8 +45,9 @@ class Ring(nn.Module):
         self, name: str, stack: Stack, layout: Layout, attention: type[CachedAttention]
     ) -> None:
         super().__init__()
-        self.name, self.layout, self.config, self.dtype = name, layout, stack.config, stack.dtype
-        self.layers = [attention(layer.attention, layout.distances) for layer in stack.layers]
+        self.name, self.layout, self.config = name, layout, stack.config
+        self.dtypes = [layer.attention.dtype for layer in stack.each_layer()]
+        self.layers = [attention(layer.attention, layout.distances) for layer in stack.each_layer()]
         self.registered = nn.ModuleList(self.layers)
 
     def pack(self, layers: list[tuple[Tensor, Tensor]]) -> Tensors:
@@ -56,14 +61,14 @@ class Ring(nn.Module):
     def caches(self, slots: int) -> Tensors:
         config = self.config
         shape = (slots, config.heads, self.layout.capacity, config.width // config.heads)
-        places = torch.empty(shape, dtype=self.dtype, device="meta")
-        return self.pack([(places, places)] * config.layers)
+        layers = [torch.empty(shape, dtype=dtype, device="meta") for dtype in self.dtypes]
+        return self.pack([(places, places) for places in layers])
 
     def convolution_state(self, slots: int) -> Tensors:
         if not self.config.conv_kernel:
             return {}
         shape = (slots, self.config.conv_kernel - 1, self.config.width)
-        history = torch.empty(shape, dtype=self.dtype, device="meta")
+        history = torch.empty(shape, device="meta")
         return {f"{self.name}.{layer}.history": history for layer in range(self.config.layers)}
 
 

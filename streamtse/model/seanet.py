@@ -96,5 +96,4 @@ class SeanetDecoder(nn.Module):
 
     def forward(self, latents: Tensor) -> Tensor:
         """[slots, frames, dimension] to [slots, samples]. Every call comes out equally loud."""
-        dtype = next(self.parameters()).dtype
-        return self.layers(latents.to(dtype).transpose(1, 2))[:, 0].float()
+        return self.layers(latents.transpose(1, 2))[:, 0]

@@ -1,7 +1,7 @@
 """The pre-norm attention stack behind the encoder, SELM and ARLM."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +56,7 @@ class Attention(nn.Module):
     def __init__(self, config: StackConfig) -> None:
         super().__init__()
         self.heads, self.head_width = config.heads, config.width // config.heads
+        self.dtype = torch.float32  # of queries, keys and values; an export may narrow it
         self.query_key_value = nn.Linear(config.width, 3 * config.width)
         self.position = nn.Linear(config.width, config.width, bias=False)
         self.content_bias = nn.Parameter(0.1 * torch.randn(self.heads, self.head_width))
@@ -65,8 +66,8 @@ class Attention(nn.Module):
     def position_table(self, distances: range) -> Tensor:
         """Each head's key for each distance, already scaled. [heads, head_width, distances]"""
         weight = self.position.weight
-        table = weight.float() @ sinusoids(distances, weight.shape[1], weight.device).T
-        return (table / math.sqrt(self.head_width)).unflatten(0, (self.heads, -1)).to(weight.dtype)
+        table = weight @ sinusoids(distances, weight.shape[1], weight.device).T
+        return (table / math.sqrt(self.head_width)).unflatten(0, (self.heads, -1)).to(self.dtype)
 
     def forward(self, x: Tensor, memory: Memory, layer: int, keep: slice) -> Tensor:
         heads = self.query_key_value(x).unflatten(2, (3 * self.heads, -1)).transpose(1, 2)
@@ -133,13 +134,12 @@ class Stack(nn.Module):
         self.output_norm = nn.LayerNorm(config.width, NORM_EPS)
         self.output = nn.Linear(config.width, outputs)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.output_norm.weight.dtype
+    def each_layer(self) -> list[Layer]:
+        return cast(list[Layer], list(self.layers))
 
     def forward(self, x: Tensor, memory: Memory, keep: slice = EVERY) -> Tensor:
         """Map [slots, places, inputs] to the outputs at the places in `keep`, in FP32."""
-        x = self.input_activation(self.input_norm(self.input(x.to(self.dtype))))
+        x = self.input_activation(self.input_norm(self.input(x)))
         x = x * math.sqrt(self.config.width)
         for index, layer in enumerate(self.layers):
             x = layer(x, memory, index, keep if index == len(self.layers) - 1 else EVERY)

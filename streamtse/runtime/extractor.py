@@ -58,7 +58,7 @@ class Extractor:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise SettingError(f"The seed is {seed!r}. Give a whole number, 0 or more.")
         loop = ChunkLoop(self.backend, self._start(voice), seed, top_k)
-        return Stream(loop, manifest.tensors["samples"].shape[1], sample_rate)
+        return Stream(loop, manifest.chunking.samples, sample_rate)
 
     def extract(
         self, mixture: ArrayLike, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0,

@@ -3,21 +3,32 @@
 import dataclasses
 import hashlib
 import json
+import math
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from streamtse.errors import BundleError
+import numpy as np
+
+from streamtse.chunking import Chunking
+from streamtse.errors import BundleError, SettingError
 from streamtse.files import sha256
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, WEIGHTS = "manifest.json", "weights.bin"
+# Files made for one GPU from the rest of the bundle.
+BUILT = (".plan", ".cubin")
 
 
 @dataclass(frozen=True)
 class TensorSpec:
     shape: list[int]
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,39 @@ class GraphSpec:
     outputs: list[str]
     updates: dict[str, str]  # output -> the state that it is copied to after the run
     in_place: dict[str, str]  # output -> the cache whose buffer it shares
+
+
+@dataclass(frozen=True)
+class EngineBuild:
+    """What a bundle's TensorRT engines were built with, and so what can load them."""
+
+    library: str
+    version: str
+    gpu: str
+
+    def __str__(self) -> str:
+        return f"{self.library} {self.version} for {self.gpu}"
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    cubin: str
+    blocks: list[int]
+    arguments: list[str]  # names of buffers, constants and scratch
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """Kernels that can stand in for a graph."""
+
+    graph: str
+    sources: dict[str, dict[str, Any]]  # cubin -> function, pointer types, sizes and warps
+    launches: list[KernelLaunch]
+    scratch: dict[str, TensorSpec]
+    # cubin -> its parameter count and shared memory. Empty until they are compiled.
+    compiled: dict[str, dict[str, int]] = field(default_factory=dict)
+    # The card on which they matched PyTorch and beat the engine. They are used on no other.
+    chosen_on: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +89,18 @@ class Manifest:
     programs: dict[str, list[str]]
     # Output of enrolment -> the state whose leading corner it fills. Other state starts at zero.
     starts: dict[str, str]
-    files: dict[str, str] = field(default_factory=dict)  # name -> SHA-256
+    opset: int = 24
+    backend: str = "onnx"
+    gpu: str | None = None  # the architecture that the graphs were lowered for, such as sm89
+    # Layers that calibration kept wider than `precision`, and what they are.
+    wider_layers: dict[str, str] = field(default_factory=dict)
+    engines: EngineBuild | None = None
+    kernels: KernelStep | None = None
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def chunking(self) -> Chunking:
+        return Chunking(self.chunk_ms, self.context_seconds)
 
     def buffers(self, graphs: list[str]) -> dict[str, TensorSpec]:
         """The buffers that these graphs need."""
@@ -55,8 +110,10 @@ class Manifest:
 
     def write(self, folder: Path) -> "Manifest":
         """Save the manifest with the hashes of the other files in `folder`."""
-        files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
-        files.pop(MANIFEST, None)
+        paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+        files = {
+            path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths
+        }
         manifest = dataclasses.replace(self, files=files)
         values = {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
         (folder / MANIFEST).write_text(json.dumps(values | {"sha256": _digest(values)}, indent=1))
@@ -67,14 +124,34 @@ def _digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def _damaged(folder: Path, cause: str) -> BundleError:
-    return BundleError(
-        f"The bundle {folder} is damaged: {cause}. Copy it again or rerun `export-engines`."
-    )
+def check_replaceable(folder: Path) -> None:
+    """A new bundle replaces its whole folder, so the folder may hold nothing but an old one."""
+    if not folder.exists():
+        return
+    if not folder.is_dir() or folder.samefile(Path.cwd()):
+        raise SettingError(f"A bundle cannot replace {folder}. Name a folder other than this one.")
+    try:
+        ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    if others := sorted({path.name for path in folder.iterdir()} - ours):
+        raise SettingError(
+            f"{folder} holds {others[0]}, which no bundle's manifest lists. "
+            "Move it away, or name another folder."
+        )
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Read a bundle's manifest, and check that every file is as it was written."""
+def rebuild_command(folder: Path) -> str:
+    return f"`streamtse build-engines {shlex.quote(str(folder))}`"
+
+
+def _damaged(folder: Path, cause: str, built: bool = False) -> BundleError:
+    cure = f"Run {rebuild_command(folder)}" if built else "Copy it again or rerun `export-engines`"
+    return BundleError(f"The bundle {folder} is damaged: {cause}. {cure}.")
+
+
+def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
+    """Read a bundle's manifest, and check that its files are as they were written."""
     if not (folder / MANIFEST).is_file():
         raise BundleError(
             f"{folder} is not a bundle: there is no {MANIFEST} in it. "
@@ -92,12 +169,25 @@ def read_manifest(folder: Path) -> Manifest:
         del values["format_version"]
         values["tensors"] = {name: TensorSpec(**v) for name, v in values["tensors"].items()}
         values["graphs"] = {name: GraphSpec(**v) for name, v in values["graphs"].items()}
+        if values["engines"]:
+            values["engines"] = EngineBuild(**values["engines"])
+        if kernels := values["kernels"]:
+            kernels["launches"] = [KernelLaunch(**v) for v in kernels["launches"]]
+            kernels["scratch"] = {name: TensorSpec(**v) for name, v in kernels["scratch"].items()}
+            values["kernels"] = KernelStep(**kernels)
         manifest = Manifest(**values)
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read") from error
     for name, expected in manifest.files.items():
-        if not (folder / name).is_file():
-            raise _damaged(folder, f"{name} is missing")
-        if sha256(folder / name) != expected:
-            raise _damaged(folder, f"{name} is cut short or has been changed")
+        built = name.endswith(BUILT)
+        if (check_built or not built) and (fault := _fault(folder / name, expected)):
+            raise _damaged(folder, f"{name} {fault}", built)
     return manifest
+
+
+def _fault(path: Path, expected: dict[str, Any]) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    if path.stat().st_size != expected["bytes"]:
+        return f"has {path.stat().st_size} bytes but was written with {expected['bytes']}"
+    return None if sha256(path) == expected["sha256"] else "has been changed"

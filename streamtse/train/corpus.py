@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from streamtse.audio import read_model_rate
+from streamtse.audio import audio_files, read_model_rate
 from streamtse.errors import AudioError
 from streamtse.runtime.samples import Samples
 
-AUDIO_SUFFIXES = {".flac", ".wav", ".opus", ".ogg", ".mp3"}
 TAPE_RMS = 0.05
 
 
 def _read_tape(speaker: Path) -> Samples:
-    files = sorted(path for path in speaker.rglob("[!.]*") if path.suffix.lower() in AUDIO_SUFFIXES)
-    recordings = [x * (TAPE_RMS / x.std()) for x in map(read_model_rate, files) if x.any()]
-    return np.concatenate([np.zeros(0, np.float32), *recordings])
+    recordings = map(read_model_rate, audio_files(speaker))
+    levelled = [x * (TAPE_RMS / x.std()) for x in recordings if len(x) and x.std()]
+    return np.concatenate([np.zeros(0, np.float32), *levelled])
 
 
 def read_tapes(folder: Path, min_samples: int) -> dict[str, Samples]:

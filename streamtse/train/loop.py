@@ -50,7 +50,8 @@ class Trainer:
         bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
         with tqdm(None, "Training", total, bar_format=bar_format, disable=None) as bar:
             while self.seconds < total:
-                next_save, terms = min(self.seconds + between_saves, total), []
+                next_save = min(self.seconds + between_saves, total)
+                terms: list[dict[str, torch.Tensor]] = []
                 while not terms or self.seconds < next_save:
                     chunking = chunkings[self.step % len(chunkings)]
                     terms.append(self._learn(chunking, self.seconds / total))

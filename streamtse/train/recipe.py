@@ -3,6 +3,7 @@
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from streamtse.chunking import Chunking
 from streamtse.errors import SettingError
@@ -60,7 +61,7 @@ class Recipe:
 def load_recipe(name: str, **overrides: float | None) -> Recipe:
     """Read a built-in recipe or a TOML file. Overrides that are not None replace its values."""
     path = BUILT_IN / "starter.toml" if name == "starter" else Path(name)
-    given = {key: value for key, value in overrides.items() if value is not None}
+    given: dict[str, Any] = {key: value for key, value in overrides.items() if value is not None}
     try:
         return Recipe(**(tomllib.loads(path.read_text("utf-8-sig")) | given))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError, TypeError) as error:

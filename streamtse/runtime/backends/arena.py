@@ -1,7 +1,5 @@
 """Lays a workspace's buffers out in one allocation."""
 
-import math
-
 import numpy as np
 
 from streamtse.runtime.backends.base import Array
@@ -16,8 +14,7 @@ class Arena:
         self.offsets: dict[str, int] = {}
         for name, spec in buffers.items():
             self.offsets[name] = self.size
-            size = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-            self.size += size + -size % ALIGNMENT
+            self.size += spec.nbytes + -spec.nbytes % ALIGNMENT
 
     def views(self, memory: Array) -> dict[str, Array]:
         """Each buffer as an array over `memory`, from its first aligned byte."""

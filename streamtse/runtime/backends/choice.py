@@ -1,6 +1,8 @@
 """Choosing and loading the backend for a bundle."""
 
+import importlib.util
 import os
+import re
 from pathlib import Path
 
 from streamtse.errors import BackendError, SettingError
@@ -21,9 +23,36 @@ def thread_count(threads: int | None) -> int:
     return threads
 
 
-def load_backend(folder: Path, device: str, threads: int | None) -> Backend:
-    if device not in ("auto", "cpu"):
-        raise BackendError(f"There is no backend for the device {device!r}. Choose auto or cpu.")
-    from streamtse.runtime.backends.onnx import OnnxBackend
+def require_onnxruntime() -> None:
+    if not importlib.util.find_spec("onnxruntime"):
+        raise BackendError(
+            "Running graphs on the CPU needs onnxruntime. In streamtse's folder, run: "
+            'pip install ".[cpu]".'
+        )
 
-    return OnnxBackend(folder, read_manifest(folder), thread_count(threads))
+
+def check_device(device: str) -> int:
+    """Return the index of the GPU that it would use."""
+    if not (choice := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", device)):
+        raise SettingError(f"The device is {device!r}. Choose auto, cpu, cuda or cuda:N.")
+    return int(choice[1] or 0)
+
+
+def load_backend(folder: Path, device: str, threads: int | None) -> Backend:
+    """`auto` is the device that the bundle was exported for, never a substitute."""
+    index = check_device(device)
+    manifest, threads = read_manifest(folder, check_built=device != "cpu"), thread_count(threads)
+    if device == "cpu" or (device == "auto" and manifest.gpu is None):
+        require_onnxruntime()
+        from streamtse.runtime.backends.onnx import OnnxBackend
+
+        return OnnxBackend(folder, manifest, threads)
+    if manifest.gpu is None:
+        raise BackendError(
+            f"{folder} was exported for the CPU, so it cannot run on {device}. "
+            "Run `export-engines --backend tensorrt`."
+        )
+    from streamtse.runtime.cuda.backend import CudaBackend
+    from streamtse.runtime.cuda.device import Device
+
+    return CudaBackend(folder, manifest, Device(index))

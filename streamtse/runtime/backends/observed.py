@@ -13,6 +13,7 @@ class ObservedBackend:
 
     def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.manifest, self.description = backend.manifest, backend.description
+        self.replays = backend.replays
         self.observer, self._backend = observer, backend
 
     def workspace(self, graphs: list[str]) -> Workspace:

@@ -2,38 +2,49 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
-from streamtse.runtime.backends.base import Array, corner
+from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.manifest import Manifest
 
 
+def open_session(
+    folder: Path, graph: str, options: ort.SessionOptions, provider: Any
+) -> ort.InferenceSession:
+    options.log_severity_level = 4  # failures arrive as exceptions
+    try:
+        return ort.InferenceSession(
+            folder / f"{graph}.onnx", options, [provider], enable_fallback=False
+        )
+    except Exception as error:  # its exceptions have no base class of their own
+        raise BackendError(
+            f"ONNX Runtime {ort.__version__} cannot load {graph}.onnx "
+            f"({' '.join(str(error).split())}). Check its installation, or rerun `export-engines`."
+        ) from error
+
+
 class OnnxBackend:
+    replays = False
+
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self.manifest = manifest
-        self.description = f"ONNX Runtime {ort.__version__} on the CPU, {threads} threads"
+        self.description = f"ONNX Runtime {ort.__version__} {on_the_cpu(threads)}"
         self.sessions = {name: self._load(folder, name, threads) for name in manifest.graphs}
 
     def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # failures arrive as exceptions
         # Each session has a thread pool, which must not spin while another session works. ONNX
         # Runtime's one global pool is no way out: it would bind the host program's sessions too.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
         options.enable_cpu_mem_arena = graph in self.manifest.programs["next"]
-        try:
-            return ort.InferenceSession(folder / f"{graph}.onnx", options, ["CPUExecutionProvider"])
-        except Exception as error:  # its exceptions have no base class of their own
-            raise BackendError(
-                f"ONNX Runtime {ort.__version__} cannot load {graph}.onnx "
-                f"({' '.join(str(error).split())}). Upgrade onnxruntime or rerun `export-engines`."
-            ) from error
+        return open_session(folder, graph, options, "CPUExecutionProvider")
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
         return OnnxWorkspace(self, graphs)

@@ -1,0 +1,41 @@
+"""What a bundle is timed against: the same model in PyTorch, with KV caches, on the same device."""
+
+import copy
+
+import torch
+
+from streamtse.bench.timing import Timing, time_backend
+from streamtse.bench.torch_backend import TorchBackend
+from streamtse.chunking import Chunking
+from streamtse.errors import BackendError
+from streamtse.model.startse import StarTSE
+from streamtse.model.steps import Steps
+from streamtse.runtime.backends.choice import thread_count
+from streamtse.runtime.cuda.device import Device
+
+
+def torch_device(card: Device | None) -> torch.device:
+    if card and not torch.cuda.is_available():
+        raise BackendError(
+            f"PyTorch {torch.__version__} cannot use {card.name}. Install a CUDA build of it, or "
+            "add --no-baseline."
+        )
+    return torch.device("cuda", card.index) if card else torch.device("cpu")
+
+
+def with_kernels(model: StarTSE, chunking: Chunking, card: Device) -> TorchBackend:
+    return TorchBackend.tuned(model, chunking, torch_device(card), kernels=True)
+
+
+def time_baselines(
+    model: StarTSE, chunking: Chunking, card: Device | None, chunks: int, threads: int | None
+) -> dict[str, Timing]:
+    torch.set_num_threads(thread_count(threads))
+    device = torch_device(card)
+    eager = TorchBackend(Steps(copy.deepcopy(model).to(device), chunking))
+    timings = {"PyTorch eager": time_backend(eager, chunks)}
+    if card:
+        with torch.cuda.device(device):
+            captured = TorchBackend.tuned(model, chunking, device, kernels=False)
+            timings["PyTorch CUDA graphs"] = time_backend(captured, chunks)
+    return timings

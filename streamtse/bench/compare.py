@@ -1,0 +1,69 @@
+"""Sets saved benchmark results beside the paper's."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+from streamtse.errors import SettingError
+from streamtse.files import staged
+
+
+class Result(NamedTuple):
+    source: str
+    hardware: str
+    model: str
+    chunk_ms: int
+    rtf: float
+    times_eager: float | None = None
+
+
+PAPER = [
+    Result("StarTSE paper, Table IV", card, "StarTSE", 560, rtf)
+    for card, rtf in (("NVIDIA V100", 0.433), ("NVIDIA RTX 4090", 0.248), ("NVIDIA L40S", 0.182))
+]
+
+
+def read_results(path: Path) -> list[Result]:
+    try:
+        saved = json.loads(path.read_bytes())
+        return [
+            Result(
+                path.name,
+                str(run["hardware"]),
+                f"{run['model']}, {run['precision']}",
+                int(run["chunk_ms"]),
+                float(run["runtime"]["rtf"]),
+                run["speedups"].get("PyTorch eager"),
+            )
+            for run in (saved if isinstance(saved, list) else [saved])
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SettingError(
+            f"{path} holds no results. Give files from `bench-rtf --json`."
+        ) from error
+
+
+def table(results: list[Result]) -> str:
+    headers = ["Source", "Hardware", "Model", "Chunk, ms", "RTF", "Times eager"]
+    return tabulate(results, headers, floatfmt=["", "", "", "", ".4f", ".1f"], missingval="-")
+
+
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise SettingError(f"Cannot draw {path}. Name a .png, .svg or .pdf file.")
+    figure = Figure((9, 1.2 + 0.5 * len(results)), layout="constrained")
+    axes, rows = figure.subplots(), range(len(results))
+    colours = ["0.7" if result in PAPER else "C0" for result in results]
+    bars = axes.barh(rows, [result.rtf for result in results], color=colours)
+    axes.bar_label(bars, fmt="%.3g", padding=3)
+    labels = [f"{r.hardware}\n{r.model}, {r.chunk_ms} ms" for r in results]
+    axes.set_yticks(rows, labels, parse_math=False)
+    axes.set_xlabel("Real-time factor; lower is faster. Grey is the paper's Table IV.")
+    axes.margins(x=0.1)
+    axes.invert_yaxis()
+    with staged(path) as draft:
+        figure.savefig(draft)

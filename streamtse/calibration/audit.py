@@ -1,0 +1,140 @@
+"""Runs speech through a model, and measures each layer's range and its error when narrowed."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
+from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
+from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.model.config import TOKENS_PER_FRAME
+from streamtse.model.stack import Attention
+from streamtse.model.startse import StarTSE
+
+CLIP_MS = 2_400
+# A stack runs twice, on the reference and the mixture. The codec's later calls add little.
+MEASURED_CALLS = 2
+
+
+@dataclass
+class LayerAudit:
+    input_peak: float = 0.0
+    peak: float = 0.0  # of its input, weights and output
+    score_peak: float = 0.0  # a bound on the attention scores that its output leads to
+    fp16_error: float = 0.0
+    int8_error: float = 0.0
+    calls: int = 0
+
+
+def narrowable_layers(model: StarTSE) -> dict[str, nn.Module]:
+    """The layers with weight matrices. Features, norms and the residual stream are always FP32."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.ConvTranspose1d | nn.LSTM)
+        and not name.startswith(("voice_vector", "codec.encoder"))
+        and not name.endswith(".position")  # it only makes a constant table
+    }
+
+
+@torch.no_grad()
+def audit(
+    model: StarTSE, chunking: Chunking, speech: Path | None, on_gpu: bool, int8: bool
+) -> dict[str, LayerAudit]:
+    config, chunks = model.config, max(CLIP_MS // chunking.chunk_ms, 2)
+    audio = calibration_audio(speech, chunks * chunking.samples, config.reference_frames * MEL_HOP)
+    mixtures, references = map(torch.from_numpy, audio)
+    shape = (len(mixtures), chunks * chunking.codec_frames, TOKENS_PER_FRAME)
+    tokens = torch.randint(config.codebook_size, shape, generator=torch.Generator().manual_seed(0))
+
+    layers = narrowable_layers(model)
+    audits = {name: LayerAudit() for name in layers}
+    hooks = []
+    for name, layer in layers.items():
+        hooks.append(layer.register_forward_hook(partial(_measure, audits[name], on_gpu, int8)))
+        if name.endswith(".query_key_value"):
+            attention = model.get_submodule(name.rpartition(".")[0])
+            hooks.append(
+                layer.register_forward_hook(partial(_bound_scores, audits[name], attention))
+            )
+    try:
+        frames = torch.full((len(mixtures),), config.reference_frames)
+        model(mixtures, references, frames, tokens, chunking)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return audits
+
+
+def _measure(
+    found: LayerAudit, on_gpu: bool, int8: bool, layer: nn.Module, inputs: Any, output: Any
+) -> None:
+    x, y = inputs[0], _first(output)
+    found.input_peak = max(found.input_peak, _peak(x))
+    found.peak = max(found.peak, found.input_peak, _peak(y))
+    found.calls += 1
+    if found.calls > MEASURED_CALLS:
+        return
+    found.peak = max(found.peak, *map(_peak, layer.parameters()))
+    x, y = x[:-EXTREME_ROWS], y[:-EXTREME_ROWS]
+    if on_gpu:
+        rounded = _as_fp16(_run_rounded(layer, _as_fp16, _as_fp16(x)))
+        found.fp16_error = max(found.fp16_error, _error(rounded, y))
+    if int8:
+        # TensorRT's steps are fixed and symmetric. The CPU's span each input as it comes.
+        span = (
+            2 * found.input_peak if on_gpu else float(x.max().clamp(min=0) - x.min().clamp(max=0))
+        )
+        step = span / (2 * SYMMETRIC_LIMIT) + SMALLEST_SCALE
+        weights = partial(_as_int8, layer, SYMMETRIC_LIMIT if on_gpu else STORED_LIMIT)
+        rounded = _run_rounded(layer, weights, (x / step).round() * step)
+        found.int8_error = max(found.int8_error, _error(rounded, y))
+
+
+def _bound_scores(found: LayerAudit, attention: Attention, *call: Any) -> None:
+    heads = call[2].unflatten(2, (3, attention.heads, -1))
+    query, key, _ = heads.norm(dim=4).amax((0, 1))
+    query = query + attention.content_bias.norm(dim=1) + attention.position_bias.norm(dim=1)
+    table = attention.position_table(range(64)).norm(dim=1).amax(1)
+    bound = query * (key / math.sqrt(attention.head_width) + table)
+    found.score_peak = max(found.score_peak, _peak(bound))
+
+
+def _run_rounded(layer: nn.Module, round_weights: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    twin = copy.deepcopy(layer, {id(layer._forward_hooks): {}})
+    for weight in twin.parameters():
+        weight.copy_(round_weights(weight))
+    return _first(twin(x))
+
+
+def _as_fp16(x: Tensor) -> Tensor:
+    return x.half().float()
+
+
+def _as_int8(layer: nn.Module, limit: int, weight: Tensor) -> Tensor:
+    if weight.ndim == 1:
+        return weight
+    outputs_first = weight.transpose(0, int(isinstance(layer, nn.ConvTranspose1d)))
+    matrix, scale = quantise(outputs_first.flatten(1), 1, limit)
+    rounded = (matrix * scale).view(outputs_first.shape)
+    return rounded.transpose(0, int(isinstance(layer, nn.ConvTranspose1d)))
+
+
+def _first(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _peak(x: Tensor) -> float:
+    return float(x.abs().max().nan_to_num(math.inf))
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    error = (found - expected).norm() / expected.norm().clamp(min=1e-30)
+    return float(error.nan_to_num(math.inf))

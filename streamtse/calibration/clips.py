@@ -1,0 +1,30 @@
+"""The audio that a model's ranges are measured on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from streamtse.audio import audio_files, read_voice
+from streamtse.errors import AudioError
+from streamtse.runtime.samples import Samples
+from streamtse.starter import DEMO_RECORDINGS
+
+MAX_FILES = 8
+EXTREME_ROWS = 2
+
+
+def calibration_audio(speech: Path | None, samples: int, reference: int) -> tuple[Samples, Samples]:
+    """Mixtures and references, one to a row. The last mixtures are silence and full-scale noise."""
+    files = [DEMO_RECORDINGS / "woman.ogg", DEMO_RECORDINGS / "man.ogg"]
+    if speech is not None:
+        files = audio_files(speech) if speech.is_dir() else [speech]
+    if not files:
+        raise AudioError(f"{speech} holds no audio. Give --calibration speech files or a folder.")
+    voices = [read_voice(file).samples for file in files[:: -(-len(files) // MAX_FILES)]]
+    pairs = [(voices + voices)[i : i + 2] for i in range(0, len(voices), 2)]
+    mixtures = [np.resize(a, samples) + np.resize(b[len(b) // 3 :], samples) for a, b in pairs]
+    mixtures += [np.zeros(samples), np.random.default_rng(0).uniform(-1, 1, samples)]
+    references = [
+        np.resize(voices[2 * row % len(voices)], reference) for row in range(len(mixtures))
+    ]
+    return np.array(mixtures, np.float32), np.array(references, np.float32)

@@ -1,0 +1,88 @@
+"""Decides each layer's number format from its audit."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tabulate import tabulate
+from torch import nn
+
+from streamtse.calibration.audit import LayerAudit, audit, narrowable_layers
+from streamtse.chunking import Chunking
+from streamtse.model.startse import StarTSE
+
+# FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
+MAX_FP16_PEAK = 8_192
+# Scores are exponents: at this size FP16's steps already change a weight by two thirds.
+MAX_FP16_SCORE = 512
+MAX_FP16_ERROR = 2e-3
+MAX_INT8_ERROR = 2.5e-2
+# Below this many weights, a convolution in INT8 adds error and saves almost no time.
+MIN_INT8_CONV_WEIGHTS = 90_000
+
+
+@dataclass
+class Plan:
+    audits: dict[str, LayerAudit] = field(default_factory=dict)
+    formats: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # for each layer that was kept wider
+
+    def wider_layers(self) -> dict[str, str]:
+        return {name: self.formats[name] for name in self.reasons}
+
+    def text(self) -> str:
+        rows = []
+        for stage in dict.fromkeys(name.split(".")[0] for name in self.formats):
+            names = [name for name in self.formats if name.startswith(stage)]
+            counts = Counter(self.formats[name] for name in names)
+            layers = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
+            peak = max(self.audits[name].peak for name in names)
+            error = max(getattr(self.audits[n], f"{self.formats[n]}_error", 0) for n in names)
+            rows.append([stage, layers, peak, error])
+        headers = ["Calibration", "Layers", "Largest value", "Worst layer's error"]
+        kept = (f"{name} stays {self.formats[name]}: {why}" for name, why in self.reasons.items())
+        return "\n".join([tabulate(rows, headers, floatfmt=["", "", ".3g", ".1e"]), *kept])
+
+
+def calibrate(
+    model: StarTSE, chunking: Chunking, precision: str, on_gpu: bool, speech: Path | None = None
+) -> Plan:
+    if precision == "fp32":
+        return Plan()
+    plan = Plan(audit(model, chunking, speech, on_gpu, int8=precision == "int8"))
+    for name, layer in narrowable_layers(model).items():
+        found = plan.audits[name]
+        plan.formats[name] = "fp16" if on_gpu else "fp32"
+        if on_gpu and (fault := _fp16_fault(found)):
+            plan.formats[name], plan.reasons[name] = "fp32", fault
+        elif precision == "int8" and _gains_from_int8(name, layer, on_gpu):
+            if found.int8_error <= MAX_INT8_ERROR:
+                plan.formats[name] = "int8"
+            else:
+                plan.reasons[name] = f"INT8 changes its output by {found.int8_error:.1%}"
+    return plan
+
+
+def _fp16_fault(found: LayerAudit) -> str | None:
+    if found.peak > MAX_FP16_PEAK:
+        return f"it reaches {found.peak:.3g}"
+    if found.score_peak > MAX_FP16_SCORE:
+        return f"its attention scores may reach {found.score_peak:.3g}"
+    if found.fp16_error > MAX_FP16_ERROR:
+        return f"FP16 changes its output by {found.fp16_error:.1%}"
+    return None
+
+
+def _gains_from_int8(name: str, layer: nn.Module, on_gpu: bool) -> bool:
+    if isinstance(layer, nn.Linear):
+        # These are small, and what they lose reaches every later layer.
+        return name not in (
+            "encoder.input",
+            "encoder.output",
+            "selm.input",
+            "arlm.input",
+            "arlm.output",
+        )
+    if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
+        return not on_gpu and layer.weight.numel() >= MIN_INT8_CONV_WEIGHTS
+    return not on_gpu

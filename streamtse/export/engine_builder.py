@@ -1,0 +1,127 @@
+"""Builds TensorRT engines from a bundle's ONNX graphs. One path serves every version."""
+
+import hashlib
+import importlib.util
+import shutil
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from tqdm import tqdm
+
+from streamtse.errors import BackendError
+from streamtse.export.target import VOLTA, local_device
+from streamtse.files import staged
+from streamtse.isolation import isolated
+from streamtse.runtime.cuda.tensorrt_library import RTX, STANDARD, import_tensorrt
+from streamtse.runtime.manifest import WEIGHTS, EngineBuild, Manifest
+
+MAX_CACHE_BYTES = 2e9
+
+
+def choose_library(gpu: str) -> str:
+    """Standard TensorRT builds only on the card itself; RTX needs none."""
+    device = local_device()
+    on_card = device is not None and device.architecture == gpu
+    if on_card and importlib.util.find_spec(STANDARD):
+        return STANDARD
+    if gpu == VOLTA:
+        raise BackendError(
+            'Engines for sm70 are built on the V100 itself, after pip install ".[v100]". From '
+            "elsewhere, export with --backend onnx --gpu sm70 and run `streamtse build-engines` there."
+        )
+    import_tensorrt(RTX)
+    return RTX
+
+
+def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
+    """Write `graph.plan` beside each graph, and its build log to the cache."""
+    device = local_device()
+    card = device.name if device and device.architecture == gpu else None
+    # The builder can crash, and it keeps hold of a lot of memory.
+    return isolated(
+        "building engines", _build_all, folder, manifest, choose_library(gpu), gpu, card
+    )
+
+
+def cache_entry(manifest: Manifest, graph: str, build: EngineBuild, card: str | None) -> Path:
+    """Where an engine is cached. Its log has the same name, ending in .log."""
+    key = f"{build} {card} {manifest.files[WEIGHTS]} {manifest.files[f'{graph}.onnx']}"
+    digest = hashlib.sha256(key.encode() + Path(__file__).read_bytes()).hexdigest()
+    return platformdirs.user_cache_path("streamtse") / "engines" / f"{graph}-{digest[:24]}.plan"
+
+
+def _build_all(
+    folder: Path, manifest: Manifest, library: str, gpu: str, card: str | None
+) -> EngineBuild:
+    trt = import_tensorrt(library)
+    build = EngineBuild(library, trt.__version__, gpu)
+
+    class Log(trt.ILogger):  # type: ignore[name-defined]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.lines: list[str] = []
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            self.lines.append(message)
+            if int(severity) <= int(trt.ILogger.ERROR):
+                self.errors.append(" ".join(message.split()))
+
+    log = Log()
+    for graph in tqdm(manifest.graphs, "Building", unit="engine", disable=None):
+        entry = cache_entry(manifest, graph, build, card)
+        if not entry.exists():
+            log.lines, log.errors = [], []
+            plan = _build(trt, log, folder / f"{graph}.onnx", build, card is not None)
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.with_suffix(".log").write_text("\n".join(log.lines))
+            if plan is None:
+                raise BackendError(
+                    f"{build} cannot build {graph} ({' '.join(log.errors[-1:])}). "
+                    f"See {entry.with_suffix('.log')}, or try --backend onnx."
+                )
+            with staged(entry) as draft:
+                draft.write_bytes(plan)
+        entry.touch()
+        shutil.copyfile(entry, folder / f"{graph}.plan")
+    _trim(entry.parent)
+    return build
+
+
+def _build(trt: Any, log: Any, graph: Path, build: EngineBuild, on_card: bool) -> Any:
+    builder = trt.Builder(log)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, log)
+    if not parser.parse_from_file(str(graph)):
+        return None
+    for layer in network:
+        if layer.type.name == "ATTENTION_INPUT":
+            # Fused where a kernel fits its shape and type. Without this, the rest fail to build.
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in FP32 needs all of its bits
+    if build.library == RTX:
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
+        capability = getattr(trt.ComputeCapability, build.gpu.upper(), None)
+        if capability is None and not on_card:
+            raise BackendError(
+                f"{RTX} cannot build for {build.gpu} ahead of time. Export on that card itself."
+            )
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(
+            trt.ComputeCapability.CURRENT if capability is None else capability, 0
+        )
+    return builder.build_serialized_network(network, config)
+
+
+def _trim(cache: Path) -> None:
+    """Drop the least recently used engines."""
+    total = 0
+    for plan in sorted(cache.glob("*.plan"), key=lambda path: -path.stat().st_mtime):
+        total += plan.stat().st_size
+        if total > MAX_CACHE_BYTES:
+            plan.unlink(missing_ok=True)
+            plan.with_suffix(".log").unlink(missing_ok=True)

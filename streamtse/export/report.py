@@ -1,0 +1,56 @@
+"""The table of a parity check."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from streamtse.errors import ParityError
+from streamtse.runtime.backends.base import Array
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "int8": 5e-2}
+
+
+def relative_error(found: Array, expected: Array) -> float:
+    expected = expected.astype(np.float64)
+    return float(np.linalg.norm(found - expected)) / max(float(np.linalg.norm(expected)), 1e-30)
+
+
+class Row(NamedTuple):
+    stage: str
+    errors: list[float]  # before the ring wraps, then after, where the stage runs then
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return all(error <= self.limit for error in self.errors)  # NaN fails
+
+
+@dataclass(frozen=True)
+class Report:
+    precision: str
+    backend: str
+    rows: list[Row]
+
+    @property
+    def passed(self) -> bool:
+        return all(row.passed for row in self.rows)
+
+    def text(self) -> str:
+        cells = [
+            [row.stage, *[*row.errors, None][:2], row.limit, "ok" if row.passed else "FAILED"]
+            for row in self.rows
+        ]
+        headers = ["Relative error of", "Ring filling", "Ring wrapped", "Limit", ""]
+        table = tabulate(cells, headers, floatfmt=".1e", missingval="-")
+        return f"Checked against PyTorch: {self.precision}, {self.backend}\n{table}"
+
+    def require_pass(self) -> None:
+        for row in self.rows:
+            if not row.passed:
+                cure = "report this" if self.precision == "fp32" else "use --precision fp32"
+                raise ParityError(
+                    f"The {self.precision} graphs disagree with PyTorch: {row.stage} is off by "
+                    f"{np.max(row.errors):.1e}, and the limit is {row.limit:.0e}. Please {cure}."
+                )

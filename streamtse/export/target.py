@@ -1,0 +1,66 @@
+"""What an export is for: a backend, a GPU or the CPU, and a precision."""
+
+import importlib.util
+import re
+from dataclasses import dataclass
+
+from streamtse.errors import BackendError, SettingError
+from streamtse.runtime.cuda.device import Device
+from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
+
+VOLTA = "sm70"
+IN_PLACE_OPSET, OLD_OPSET = 24, 20
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str = "onnx"
+    gpu: str | None = None
+    precision: str = "int8"
+
+    @property
+    def opset(self) -> int:
+        """TensorRT 10.4, the last for Volta, parses 20. CUDA in ONNX Runtime covers 20 best too."""
+        old = self.gpu == VOLTA or (self.gpu and self.backend == "onnx")
+        return OLD_OPSET if old else IN_PLACE_OPSET
+
+    def __str__(self) -> str:
+        return f"{self.backend} for {self.gpu or 'the CPU'}, {self.precision}"
+
+
+def parse_gpu(name: str) -> str:
+    if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", name.lower())) or int(match[1]) < 7:
+        raise SettingError(f"--gpu is {name!r}. Give an architecture from sm70 on, such as sm89.")
+    return f"sm{match[1]}{match[2]}"
+
+
+def local_device() -> Device | None:
+    try:
+        return Device(0)
+    except BackendError:
+        return None
+
+
+def choose_target(backend: str | None, gpu: str | None, precision: str | None) -> Target:
+    """Fill in what was left out. A GPU is the default where one and its libraries are at hand."""
+    has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
+    if gpu is None and backend == "tensorrt":
+        try:
+            gpu = Device(0).architecture
+        except BackendError as error:
+            raise BackendError(f"{error} To build ahead of time, add --gpu sm89.") from error
+    elif gpu is None:
+        usable = (has_tensorrt and backend is None) or has_cuda_provider()
+        gpu = device.architecture if usable and (device := local_device()) else None
+    else:
+        gpu = None if gpu.lower() == "none" else parse_gpu(gpu)
+    backend = backend or (
+        "tensorrt" if gpu and (has_tensorrt or not has_cuda_provider()) else "onnx"
+    )
+    target = Target(backend, gpu, precision or ("fp16" if gpu else "int8"))
+    if gpu is None and (backend == "tensorrt" or target.precision == "fp16"):
+        raise SettingError(f"Cannot export {target}. Name a GPU, as in --gpu sm89.")
+    if gpu and target.precision == "int8" and (backend == "onnx" or gpu == VOLTA):
+        raise SettingError("INT8 on a GPU needs TensorRT and sm75 or later. Use --precision fp16.")
+    return target

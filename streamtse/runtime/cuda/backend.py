@@ -1,0 +1,82 @@
+"""A bundle loaded on a GPU. Workspaces are slow to warm up, so finished ones are reused."""
+
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path
+
+from streamtse.errors import BackendError
+from streamtse.runtime.backends.base import Workspace
+from streamtse.runtime.cuda.device import Device, Resources
+from streamtse.runtime.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.cuda.onnx_runner import load_sessions
+from streamtse.runtime.cuda.tensorrt_runner import load_engines
+from streamtse.runtime.cuda.workspace import DeviceWorkspace
+from streamtse.runtime.manifest import Manifest
+
+MAX_IDLE_WORKSPACES = 4
+
+
+class CudaBackend:
+    def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
+        self.manifest, self.device = manifest, device
+        self._lock = threading.Lock()
+        self._idle: dict[frozenset[str], deque[DeviceWorkspace]] = defaultdict(deque)
+        shared = Resources(device)
+        self._open = [shared]
+        # Not at exit, when the driver may have gone first.
+        weakref.finalize(self, _close_all, self._open).atexit = False
+        with shared.current():
+            load = load_engines if manifest.backend == "tensorrt" else load_sessions
+            library, self._runners = load(folder, manifest, shared)
+            if manifest.kernels and manifest.kernels.chosen_on == device.name:
+                self._runners[manifest.kernels.graph] = KernelRunner(
+                    folder, manifest.kernels, shared
+                )
+                library += " with decode kernels"
+        programs = manifest.programs
+        for graphs in map(frozenset, (programs["enroll"], programs["first"] + programs["next"])):
+            self._idle[graphs].append(workspace := self._create(graphs))
+        self.replays = workspace.captured
+        replay = "CUDA graph replay" if self.replays else "launched graph by graph"
+        self.description = f"{library} on {device.name}, {replay}"
+
+    def workspace(self, graphs: list[str]) -> Workspace:
+        with self._lock:
+            idle = self._idle[frozenset(graphs)]
+            while len(idle) > MAX_IDLE_WORKSPACES:
+                self._close(idle.popleft().resources)
+            workspace = idle.pop() if idle else self._create(frozenset(graphs))
+        workspace.clear()
+        return _Lease(self, workspace, idle.append)
+
+    def _create(self, graphs: frozenset[str]) -> DeviceWorkspace:
+        self._open.append(resources := Resources(self.device))
+        runners = {name: runner for name, runner in self._runners.items() if name in graphs}
+        try:
+            return DeviceWorkspace(resources, self.manifest, runners)
+        except BackendError:
+            self._close(resources)
+            raise
+
+    def _close(self, resources: Resources) -> None:
+        self._open.remove(resources)
+        resources.close()
+
+
+class _Lease:
+    """Hands its workspace back when dropped. That makes no CUDA call, so it is safe anywhere."""
+
+    def __init__(
+        self, backend: CudaBackend, workspace: DeviceWorkspace,
+        give_back: Callable[[DeviceWorkspace], None],
+    ) -> None:  # fmt: skip
+        self._backend = backend  # a stream may outlive its extractor
+        self.write, self.run, self.read = workspace.write, workspace.run, workspace.read
+        weakref.finalize(self, give_back, workspace)
+
+
+def _close_all(opened: list[Resources]) -> None:
+    while opened:
+        opened.pop().close()

@@ -1,0 +1,123 @@
+"""The CUDA driver, through `cuda-bindings`."""
+
+import ctypes
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from streamtse.errors import BackendError
+from streamtse.runtime.backends.base import Array
+
+NON_BLOCKING_STREAM = 1
+
+
+class Device:
+    """One GPU, used in its primary context: the one that PyTorch and CUDA's runtime use too."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        try:
+            self.driver = importlib.import_module("cuda.bindings.driver")
+        except ImportError as error:
+            raise BackendError(
+                'A GPU needs cuda-bindings. In streamtse\'s folder, run: pip install ".[gpu]".'
+            ) from error
+        try:
+            self.call("cuInit", 0)
+            count = self.call("cuDeviceGetCount")
+        except (RuntimeError, BackendError) as error:  # with no driver, the bindings raise
+            raise BackendError(
+                "No NVIDIA driver or GPU was found. Check that `nvidia-smi` lists a card."
+            ) from error
+        if index >= count:
+            raise BackendError(f"There is no GPU cuda:{index}. Choose one below cuda:{count}.")
+        self.handle = self.call("cuDeviceGet", index)
+        self.name: str = self.call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode()
+        self.architecture = f"sm{self._capability('MAJOR')}{self._capability('MINOR')}"
+
+    def _capability(self, part: str) -> int:
+        name = f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"
+        attribute = getattr(self.driver.CUdevice_attribute, name)
+        return self.call("cuDeviceGetAttribute", attribute, self.handle)
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        status, *values = getattr(self.driver, function)(*arguments)
+        if status != self.driver.CUresult.CUDA_SUCCESS:
+            raise BackendError(
+                f"{function} failed with {status.name}. Check the GPU's free memory and driver."
+            )
+        return values[0] if values else None
+
+
+class Resources:
+    """A stream, and all that one owner takes from the device. `close` gives it all back."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.call = device, device.call
+        self._context = self.call("cuDevicePrimaryCtxRetain", device.handle)
+        self._undo = ExitStack()
+        self._kept: list[object] = []
+        with self.current():
+            self.stream = int(self._take("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Every call needs this. It leaves the thread's own context as it was."""
+        self.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self.call("cuCtxPopCurrent")
+
+    def close(self) -> None:
+        with self.current():
+            self.wait()
+            while self._kept:
+                self._kept.pop()
+            self._undo.close()
+        self.call("cuDevicePrimaryCtxRelease", self.device.handle)
+
+    def keep(self, item: Any) -> Any:
+        """Hold a library's object until `close`, so that it outlives what was made from it."""
+        self._kept.append(item)
+        return item
+
+    def _take(self, create: str, destroy: str, *arguments: Any) -> Any:
+        handle = self.call(create, *arguments)
+        self._undo.callback(self.call, destroy, handle)
+        return handle
+
+    def allocate(self, size: int) -> int:
+        return int(self._take("cuMemAlloc", "cuMemFree", max(size, 1)))
+
+    def pinned(self, size: int) -> Array:
+        address = self._take("cuMemHostAlloc", "cuMemFreeHost", max(size, 1), 0)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
+
+    def function(self, cubin: bytes, name: str) -> Any:
+        module = self._take("cuModuleLoadData", "cuModuleUnload", cubin)
+        return self.call("cuModuleGetFunction", module, name.encode())
+
+    def upload(self, address: int, values: Array) -> None:
+        self.call("cuMemcpyHtoDAsync", address, values.ctypes.data, values.nbytes, self.stream)
+
+    def download(self, values: Array, address: int) -> None:
+        self.call("cuMemcpyDtoHAsync", values.ctypes.data, address, values.nbytes, self.stream)
+
+    def wait(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` puts on the stream, and return what replays it."""
+        # Relaxed, so that the host program's other threads may go on allocating.
+        mode = self.device.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.call("cuStreamBeginCapture", self.stream, mode)
+        try:
+            enqueue()
+        finally:
+            graph = self._take("cuStreamEndCapture", "cuGraphDestroy", self.stream)
+        executable = self._take("cuGraphInstantiate", "cuGraphExecDestroy", graph, 0)
+        return lambda: self.call("cuGraphLaunch", executable, self.stream)

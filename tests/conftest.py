@@ -1,0 +1,117 @@
+import gc
+import os
+import sys
+from functools import partial
+
+import onnxruntime
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import settings
+from support import SMALL_SM89, export, weights_file
+
+from streamtse import Extractor
+from streamtse.runtime.cuda import backend as cuda_backend
+from streamtse.runtime.cuda.kernel_runner import KernelRunner
+
+settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+# Two workers run side by side, and tiny models gain nothing from threads.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One folder for all of a run's workers. It is also the commands' cache."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(shared_folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(shared_folder / "cache"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def bundle(shared_folder):
+    """Export through the command line, once for each set of options."""
+
+    def make(model="tiny-random", chunk=560, precision="fp32", *options, **config):
+        name = "_".join(map(str, [model, chunk, precision, *options, *config.values()]))
+        folder = shared_folder / name
+        options = options if "--gpu" in options else (*options, "--gpu", "none")
+        with FileLock(shared_folder / f"{name}.lock"):
+            if not folder.exists():
+                source = weights_file(shared_folder / f"{name}.st", **config) if config else model
+                result = export(
+                    "--model", source, "--chunk", chunk, "--precision", precision, *options,
+                    "-o", folder,
+                )  # fmt: skip
+                assert result.exit_code == 0, result.output
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(bundle):
+    return Extractor(bundle(), threads=1)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """A simulated sm89 card with TensorRT-RTX. The test must leave nothing allocated on it."""
+    real = pytest.importorskip("tensorrt_rtx")
+    from simulated.driver import Driver
+    from simulated.libraries import TensorRT
+
+    driver = Driver()
+    driver.tensorrt = TensorRT(driver, real)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", driver.tensorrt)
+    load_engines, load_kernels = cuda_backend.load_engines, KernelRunner.__init__
+
+    # A plan or a cubin is opaque, so the simulator is told what each was made from.
+    def engines(folder, *arguments):
+        for plan in folder.glob("*.plan"):
+            driver.tensorrt.graphs[plan.read_bytes()] = plan.with_suffix(".onnx")
+        return load_engines(folder, *arguments)
+
+    def kernels(runner, folder, step, shared):
+        for cubin, source in step.sources.items():
+            driver.kernel_sources[(folder / cubin).read_bytes()] = source
+        load_kernels(runner, folder, step, shared)
+
+    monkeypatch.setattr(cuda_backend, "load_engines", engines)
+    monkeypatch.setattr(KernelRunner, "__init__", kernels)
+    yield driver
+    gc.collect()
+    assert (driver.live, driver.retained, driver.contexts) == ({}, 0, [])
+
+
+@pytest.fixture
+def simulated_onnx_gpu(simulated, monkeypatch):
+    from simulated.libraries import CudaSession
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", partial(CudaSession, simulated))
+    return simulated
+
+
+@pytest.fixture(scope="session")
+def engines(bundle):
+    """A tiny bundle with real TensorRT engines and cubins for sm89."""
+    pytest.importorskip("tensorrt_rtx")
+    return bundle("tiny-random", 160, "fp16", *SMALL_SM89)
+
+
+@pytest.fixture(scope="session")
+def volta(bundle):
+    """Opset-20 graphs, as both the V100 and ONNX Runtime's CUDA provider use."""
+    options = ("--context", 0.32, "--backend", "onnx", "--gpu", "sm70")
+    return bundle("tiny-random", 160, "fp16", *options, codec="envelope")

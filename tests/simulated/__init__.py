@@ -1,0 +1,1 @@
+"""A GPU made of host memory, ONNX Runtime's CPU provider and Triton's interpreter."""

@@ -1,0 +1,123 @@
+"""TensorRT's runtime and ONNX Runtime's CUDA provider, over the simulated driver."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnxruntime import InferenceSession
+
+WORKSPACE_BYTES = 4096
+
+
+def cpu_session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+class Engine:
+    """Runs the ONNX graph that the real engine was built from."""
+
+    device_memory_size_v2 = WORKSPACE_BYTES
+
+    def __init__(self, library, path):
+        self.library, self.session = library, cpu_session(path)
+        graph = onnx.load(path, load_external_data=False).graph
+        self.inputs = [value.name for value in graph.input]
+        self.tensors = {
+            value.name: (
+                onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
+                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+            )
+            for value in (*graph.input, *graph.output)
+        }
+        self.aliases = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "TensorScatter"}
+        self.num_io_tensors = len(self.tensors)
+        self.get_tensor_name = list(self.tensors).__getitem__
+
+    def create_runtime_config(self):
+        return SimpleNamespace(
+            set_execution_context_allocation_strategy=lambda strategy: None,
+            create_runtime_cache=object,
+            set_runtime_cache=lambda cache: True,
+        )
+
+    def create_execution_context(self, config):
+        assert self.library.driver.contexts, "no CUDA context is current"
+        return Context(self, self.library.driver)
+
+
+class Context:
+    def __init__(self, engine, driver):
+        self.engine, self.driver, self.addresses, self.has_memory = engine, driver, {}, False
+
+    def set_device_memory(self, address, size):
+        self.has_memory = self.driver.holds("device", address, WORKSPACE_BYTES)
+
+    def set_tensor_address(self, name, address):
+        dtype, shape = self.engine.tensors[name]
+        self.addresses[name] = address
+        size = math.prod(shape) * dtype.itemsize
+        return address % 256 == 0 and self.driver.holds("device", address, size)
+
+    def is_stream_capturable(self, stream):
+        return self.engine.library.capturable
+
+    def execute_async_v3(self, stream):
+        engine, at = self.engine, self.addresses
+        if not (self.has_memory and self.driver.contexts and at.keys() == engine.tensors.keys()):
+            return False
+        inputs = {at[name]: name for name in engine.inputs}
+        shared = {
+            name: inputs[at[name]] for name in at.keys() - engine.inputs if at[name] in inputs
+        }
+        if shared != engine.aliases:
+            return False
+        binding = engine.session.io_binding()
+        for name, (dtype, shape) in engine.tensors.items():
+            bind = binding.bind_input if name in engine.inputs else binding.bind_output
+            bind(name, "cpu", 0, dtype.type, shape, at[name])
+        self.driver.calls["engine launch"] += 1
+        self.driver.enqueue(stream, lambda: engine.session.run_with_iobinding(binding))
+        return True
+
+
+class TensorRT:
+    def __init__(self, driver, real):
+        self.driver, self.capturable, self.graphs = driver, True, {}  # plan -> its ONNX file
+        self.__version__, self.__spec__, self.Logger = real.__version__, real.__spec__, real.Logger
+        self.ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
+
+    def Runtime(self, logger):
+        return self
+
+    def deserialize_cuda_engine(self, plan):
+        return Engine(self, self.graphs[plan]) if plan in self.graphs else None
+
+
+class CudaSession:
+    def __init__(self, driver, path, options, providers, enable_fallback):
+        assert providers[0][0] == "CUDAExecutionProvider" and not enable_fallback
+        self.driver, self.session = driver, cpu_session(path)
+
+    def io_binding(self):
+        binding = self.session.io_binding()
+
+        def on_host(bind):
+            def checked(name, device, index, dtype, shape, address):
+                size = math.prod(shape) * np.dtype(dtype).itemsize
+                assert device == "cuda" and self.driver.holds("device", address, size)
+                bind(name, "cpu", index, dtype, shape, address)
+
+            return checked
+
+        return SimpleNamespace(
+            real=binding,
+            bind_input=on_host(binding.bind_input),
+            bind_output=on_host(binding.bind_output),
+        )
+
+    def run_with_iobinding(self, binding):
+        self.session.run_with_iobinding(binding.real)

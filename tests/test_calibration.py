@@ -1,0 +1,75 @@
+"""Calibration keeps wide just what a narrow format would break."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import soundfile
+from support import MIXTURE, tiny_model
+
+from streamtse import AudioError, BackendError
+from streamtse.bench.torch_backend import TorchBackend
+from streamtse.calibration.plan import calibrate
+from streamtse.chunking import Chunking
+from streamtse.export.lowering import narrowed_for_gpu
+from streamtse.export.parity import compare
+from streamtse.model.steps import Steps
+
+CHUNKING = Chunking(160, 0.32)
+
+
+def fp16_passes(model, plan):
+    """In PyTorch, whose FP16 really overflows. ONNX Runtime's CPU provider widens it."""
+    backend = TorchBackend(Steps(narrowed_for_gpu(model, plan), CHUNKING), "fp16")
+    try:
+        return compare(model, backend).passed
+    except BackendError:  # the output was not finite
+        return False
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {"selm.layers.1.expand": 1e6, "selm.layers.1.contract": 1e-6},
+        {"codec.decoder.layers.3.conv": 1e6},
+        {"arlm.layers.0.attention.query_key_value": 500},
+    ],
+    ids=["feed-forward", "codec", "attention scores"],
+)
+def test_layers_that_would_overflow_stay_fp32(scales):
+    model = tiny_model().requires_grad_(False)
+    for name, scale in scales.items():
+        model.get_submodule(name).weight *= scale
+    plan = calibrate(model, CHUNKING, "fp16", on_gpu=True)
+    assert plan.wider_layers() == dict.fromkeys(scales, "fp32")
+    assert all(f"{name} stays fp32" in plan.text() for name in scales)
+    assert fp16_passes(model, plan)
+    plain = dataclasses.replace(plan, formats=dict.fromkeys(plan.formats, "fp16"))
+    assert not fp16_passes(model, plain)
+
+
+def test_an_ordinary_model_is_fp16_throughout():
+    plan = calibrate(tiny_model(), CHUNKING, "fp16", on_gpu=True)
+    assert set(plan.formats.values()) == {"fp16"}
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_int8_leaves_alone_a_layer_whose_input_has_an_outlier(on_gpu):
+    model = tiny_model().requires_grad_(False)
+    layer = model.selm.layers[0]
+    layer.feed_forward_norm.weight[0] *= 200
+    layer.expand.weight[:, 0] /= 200
+    plan = calibrate(model, CHUNKING, "int8", on_gpu)
+    assert plan.wider_layers()["selm.layers.0.expand"] == ("fp16" if on_gpu else "fp32")
+    assert plan.formats["selm.layers.1.expand"] == "int8"
+
+
+def test_the_users_speech_is_what_is_measured(tmp_path):
+    def error(speech):
+        plan = calibrate(tiny_model(), CHUNKING, "int8", False, speech)
+        return plan.audits["encoder.layers.0.expand"].int8_error
+
+    with pytest.raises(AudioError, match="holds no audio"):
+        error(tmp_path)
+    soundfile.write(tmp_path / "a.wav", np.tile(MIXTURE[:, None], 2), 48_000)
+    assert error(tmp_path) == error(tmp_path / "a.wav") != error(None)

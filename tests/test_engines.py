@@ -1,0 +1,75 @@
+"""Real TensorRT builds for sm89, which need no GPU, and their FP16 graphs run on the CPU."""
+
+import os
+import re
+
+import onnx
+import pytest
+from support import SMALL_SM89, assert_refused, export, tiny_model, worst_errors
+
+from streamtse import BackendError
+from streamtse.calibration.plan import calibrate
+from streamtse.chunking import Chunking
+from streamtse.export import bundle as exporter
+from streamtse.export.engine_builder import build_engines, cache_entry
+from streamtse.export.parity import compare
+from streamtse.export.target import Target, local_device
+from streamtse.isolation import isolated
+from streamtse.runtime.backends.choice import load_backend
+from streamtse.runtime.manifest import read_manifest
+
+pytest.importorskip("tensorrt_rtx")
+pytestmark = pytest.mark.skipif(local_device() is not None, reason="the GPU tests cover this here")
+
+
+def build_log(manifest, graph, build=None):
+    entry = cache_entry(manifest, graph, build or manifest.engines, None)
+    return entry.with_suffix(".log").read_text()
+
+
+@pytest.mark.parametrize("model", ["paper-random", "starter", "tiny-random"])
+def test_every_graph_builds_in_fp16_with_caches_in_place(bundle, model):
+    folder = bundle(model, 160, "fp16", *SMALL_SM89)
+    manifest = read_manifest(folder)
+    assert (manifest.precision, manifest.engines.gpu) == ("fp16", "sm89")
+    for graph, spec in manifest.graphs.items():
+        log = build_log(manifest, graph)
+        assert (folder / f"{graph}.plan").stat().st_size > 0
+        print(graph, len(log))
+    assert max(worst_errors(folder).values()) <= 1e-2
+
+
+def test_volta_graphs_keep_to_opset_20(volta):
+    for path in volta.glob("*.onnx"):
+        onnx.checker.check_model(path)
+        imports = onnx.load(path, load_external_data=False).opset_import
+        assert [(entry.domain, entry.version) for entry in imports] == [("", 20)]
+
+
+def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path):
+    model, chunking = tiny_model(codec="envelope"), Chunking(160, 0.32)
+    plan = calibrate(model, chunking, "int8", on_gpu=True)
+    target = Target("tensorrt", "sm89", "int8")
+    manifest = exporter._write_graphs(model, "tiny", chunking, target, plan, tmp_path)
+    build = build_engines(tmp_path, manifest, "sm89")
+    assert re.search(r"Int8|i8", build_log(manifest, "selm_prefill", build))
+    compare(model, load_backend(tmp_path, "cpu", 1)).require_pass()
+
+
+def test_a_crash_of_the_builder_is_an_error():
+
+    with pytest.raises(BackendError, match="building engines died"):
+        isolated("building engines", os._exit, 139)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--gpu", "4090"], "such as sm89"),
+        (["--gpu", "sm70"], "on the V100 itself"),
+        (["--precision", "fp16"], "Name a GPU"),
+        (["--gpu", "sm89", "--backend", "onnx", "--precision", "int8"], "needs TensorRT"),
+    ],
+)
+def test_an_impossible_target_is_refused(tmp_path, options, cause):
+    assert_refused(export("--model", "tiny-random", *options, "-o", tmp_path / "b"), cause)

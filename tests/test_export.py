@@ -1,0 +1,142 @@
+"""`export-engines`, `verify`, and what a bundle holds."""
+
+import dataclasses
+import json
+import shutil
+
+import onnx
+import pytest
+from support import ROOT, assert_refused, cli, export, weights_file, worst_errors
+
+from streamtse import BundleError, Extractor
+from streamtse.export import bundle as exporter
+from streamtse.runtime.manifest import read_manifest
+
+GRAPHS = {"enroll", "encoder", "selm_prefill", "selm_step", "arlm", "codec_first", "codec"}
+
+
+def test_paper_random_in_int8_is_within_five_percent(bundle):
+    folder = bundle("paper-random", 560, "int8", "--context", 2)
+    assert max(worst_errors(folder).values()) <= 0.05
+    # 105.6M values, nearly all of them one byte and stored once for all seven graphs.
+    assert (folder / "weights.bin").stat().st_size < 140e6
+
+
+@pytest.mark.parametrize(
+    ("chunk", "config"), [(560, {}), (80, {}), (2000, {"history": "none"})], ids=str
+)
+def test_fp32_equals_the_whole_sequence_forward(bundle, chunk, config):
+    errors = worst_errors(bundle(chunk=chunk, **config))
+    assert errors.pop("greedy tokens") == 0
+    assert len(errors) == 8
+    assert max(errors.values()) <= 1e-4
+
+
+def test_graphs_are_static_and_write_their_caches_in_place(bundle):
+    manifest = read_manifest(bundle())
+    assert set(manifest.graphs) == GRAPHS
+    for name, spec in manifest.graphs.items():
+        path = bundle() / f"{name}.onnx"
+        assert str(ROOT).encode() not in path.read_bytes()
+        graph = onnx.load(path).graph
+        assert [value.name for value in graph.input] == spec.inputs
+        for value in (*graph.input, *graph.output):
+            shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+            assert shape == manifest.tensors[spec.in_place.get(value.name, value.name)].shape
+            assert shape[0] == 1  # the slot axis
+        writes = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "TensorScatter"}
+        assert writes == spec.in_place
+    assert len(manifest.graphs["selm_step"].in_place) == 4
+
+
+def test_verify_prints_a_table(bundle):
+    result = cli("verify", bundle())
+    assert result.exit_code == 0
+    assert result.stdout.count(" ok") == 9
+
+
+def test_verify_needs_the_same_model(bundle, tmp_path):
+    other = weights_file(tmp_path / "other.safetensors", history="none")
+    assert_refused(cli("verify", bundle(), "--model", other), "not the model", "--model")
+
+
+@pytest.fixture
+def copy(bundle, tmp_path):
+    return shutil.copytree(bundle(), tmp_path / "copy")
+
+
+def miswire(folder):
+    """Drop the cross-fade's state, as a fault in the exporter might."""
+    manifest = read_manifest(folder)
+    del manifest.graphs["codec"].updates["tail.next"]
+    manifest.graphs["codec"].outputs.append("tail.next")
+    manifest.write(folder)
+
+
+def test_verify_fails_on_a_mismatch(copy):
+    miswire(copy)
+    result = cli("verify", copy)
+    assert "FAILED" in result.stdout
+    assert_refused(result, "disagree with PyTorch", "codec")
+
+
+@pytest.mark.parametrize("faulty", [True, False])
+def test_only_a_matching_export_replaces_the_old_bundle(bundle, copy, monkeypatch, faulty):
+    def write_graphs(*arguments):
+        shutil.copytree(bundle(), arguments[-1], dirs_exist_ok=True)
+        if faulty:
+            miswire(arguments[-1])
+        return read_manifest(arguments[-1])
+
+    monkeypatch.setattr(exporter, "_write_graphs", write_graphs)
+    dataclasses.replace(read_manifest(copy), model="old").write(copy)
+    result = export("--model", "tiny-random", "--precision", "fp32", "--gpu", "none", "-o", copy)
+    assert (result.exit_code != 0) == faulty
+    assert read_manifest(copy).model == ("old" if faulty else "tiny-random")
+    assert list(copy.parent.iterdir()) == [copy]
+
+
+def test_an_export_never_deletes_other_files(copy):
+    (copy / "notes.txt").write_text("mine")
+    assert_refused(export("--model", "tiny-random", "-o", copy), "notes.txt")
+    assert (copy / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--chunk", 500], ["multiple of 80", "Try 480"]),
+        (["--chunk", 0], ["multiple of 80"]),
+        (["--chunk", 80_000], ["to 4000"]),
+        (["--context", 0.1], ["context"]),
+        (["--context", "nan"], ["context"]),
+        (["--model", "nowhere"], ["nowhere", "starter"]),
+    ],
+)
+def test_bad_options_leave_nothing(tmp_path, options, words):
+    assert_refused(export(*options, "-o", tmp_path / "out"), *words)
+    assert not any(tmp_path.iterdir())
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "not a bundle"),
+        (lambda folder: (folder / "arlm.onnx").unlink(), "arlm.onnx is missing"),
+        (lambda folder: (folder / "weights.bin").write_bytes(b"cut"), "weights.bin has 3 bytes"),
+        (lambda folder: (folder / "manifest.json").write_text('{"form'), "cannot be read"),
+        (lambda folder: (folder / "manifest.json").write_text("[]"), "cannot be read"),
+        (lambda folder: edit_manifest(folder, delay_samples=0), "has been changed"),
+        (lambda folder: edit_manifest(folder, format_version=2), "Upgrade streamtse"),
+    ],
+)
+def test_a_damaged_or_newer_bundle_is_refused(copy, damage, cause):
+    damage(copy)
+    with pytest.raises(BundleError, match=cause):
+        Extractor(copy)
+    assert_refused(cli("verify", copy), cause)
