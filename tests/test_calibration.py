@@ -27,22 +27,31 @@ def fp16_passes(model, plan):
         return False
 
 
-@pytest.mark.parametrize(
-    "scales",
-    [
-        {"selm.layers.1.expand": 1e6, "selm.layers.1.contract": 1e-6},
-        {"codec.decoder.layers.3.conv": 1e6},
-        {"arlm.layers.0.attention.query_key_value": 500},
-    ],
-    ids=["feed-forward", "codec", "attention scores"],
-)
-def test_layers_that_would_overflow_stay_fp32(scales):
+def scale_feed_forward(model):
+    model.selm.layers[1].expand.weight *= 1e6
+    model.selm.layers[1].contract.weight *= 1e-6
+    return ["selm.layers.1.expand", "selm.layers.1.contract"]
+
+
+def scale_codec(model):
+    model.codec.decoder.layers[3].conv.weight *= 1e6
+    return ["codec.decoder.layers.3.conv"]
+
+
+def shift_keys(model):
+    """Softmax ignores this, but in FP16 it drowns what tells the keys apart."""
+    model.encoder.layers[0].attention.query_key_value.bias[16:32] += 7000
+    model.encoder.layers[0].attention.output.weight *= 10
+    return ["encoder.layers.0.attention.query_key_value"]
+
+
+@pytest.mark.parametrize("strain", [scale_feed_forward, scale_codec, shift_keys])
+def test_just_the_layers_that_fp16_would_break_stay_fp32(strain):
     model = tiny_model().requires_grad_(False)
-    for name, scale in scales.items():
-        model.get_submodule(name).weight *= scale
+    kept = strain(model)
     plan = calibrate(model, CHUNKING, "fp16", on_gpu=True)
-    assert plan.wider_layers() == dict.fromkeys(scales, "fp32")
-    assert all(f"{name} stays fp32" in plan.text() for name in scales)
+    assert plan.wider_layers() == dict.fromkeys(kept, "fp32")
+    assert all(f"{name} stays fp32" in plan.text() for name in kept)
     assert fp16_passes(model, plan)
     plain = dataclasses.replace(plan, formats=dict.fromkeys(plan.formats, "fp16"))
     assert not fp16_passes(model, plain)

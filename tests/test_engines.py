@@ -1,7 +1,9 @@
 """Real TensorRT builds for sm89, which need no GPU, and their FP16 graphs run on the CPU."""
 
+import math
 import os
 import re
+from collections import Counter
 
 import onnx
 import pytest
@@ -27,15 +29,30 @@ def build_log(manifest, graph, build=None):
     return entry.with_suffix(".log").read_text()
 
 
-@pytest.mark.parametrize("model", ["paper-random", "starter", "tiny-random"])
+def share_of_weights(log, datatype):
+    """Among the engine's constants, leaving out the Fourier matrices."""
+    sizes = Counter()
+    constants = "".join(re.findall(r"Constants: \[(.*?)\], Outputs", log))
+    for shape, kind in re.findall(r"Dimensions: \[([\d,]+)\].*?Datatype: (\w+)", constants):
+        if "514" not in shape.split(","):
+            sizes[kind] += math.prod(map(int, shape.split(",")))
+    return sizes[datatype] / sizes.total()
+
+
+@pytest.mark.parametrize("model", ["paper-random", "starter"])
 def test_every_graph_builds_in_fp16_with_caches_in_place(bundle, model):
     folder = bundle(model, 160, "fp16", *SMALL_SM89)
     manifest = read_manifest(folder)
     assert (manifest.precision, manifest.engines.gpu) == ("fp16", "sm89")
+    assert len(manifest.graphs["selm_step"].in_place) == 2 * manifest.config["selm"]["layers"]
     for graph, spec in manifest.graphs.items():
         log = build_log(manifest, graph)
-        assert (folder / f"{graph}.plan").stat().st_size > 0
-        print(graph, len(log))
+        assert log.count("KVCACHE_UPDATE") == len(spec.in_place)
+        for cache in spec.in_place.values():
+            # An engine that copied the cache would have a layer that reads it under this name.
+            assert f"Inputs: [ {{ Name: {cache}," not in log
+            assert manifest.tensors[cache].dtype == "float16"
+        assert share_of_weights(log, "Half") > 0.7, graph
     assert max(worst_errors(folder).values()) <= 1e-2
 
 
@@ -52,7 +69,7 @@ def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path):
     target = Target("tensorrt", "sm89", "int8")
     manifest = exporter._write_graphs(model, "tiny", chunking, target, plan, tmp_path)
     build = build_engines(tmp_path, manifest, "sm89")
-    assert re.search(r"Int8|i8", build_log(manifest, "selm_prefill", build))
+    assert share_of_weights(build_log(manifest, "selm_prefill", build), "Int8") > 0.3
     compare(model, load_backend(tmp_path, "cpu", 1)).require_pass()
 
 

@@ -59,8 +59,8 @@ def audit(
     hooks = []
     for name, layer in layers.items():
         hooks.append(layer.register_forward_hook(partial(_measure, audits[name], on_gpu, int8)))
-        if name.endswith(".query_key_value"):
-            attention = model.get_submodule(name.rpartition(".")[0])
+        attention = model.get_submodule(name.rpartition(".")[0])
+        if isinstance(attention, Attention) and layer is attention.query_key_value:
             hooks.append(
                 layer.register_forward_hook(partial(_bound_scores, audits[name], attention))
             )

@@ -23,7 +23,8 @@ def calibration_audio(speech: Path | None, samples: int, reference: int) -> tupl
     voices = [read_voice(file).samples for file in files[:: -(-len(files) // MAX_FILES)]]
     pairs = [(voices + voices)[i : i + 2] for i in range(0, len(voices), 2)]
     mixtures = [np.resize(a, samples) + np.resize(b[len(b) // 3 :], samples) for a, b in pairs]
-    mixtures += [np.zeros(samples), np.random.default_rng(0).uniform(-1, 1, samples)]
+    noise = np.random.default_rng(0).uniform(-1, 1, samples).astype(np.float32)
+    mixtures += [np.zeros_like(noise), noise]
     references = [
         np.resize(voices[2 * row % len(voices)], reference) for row in range(len(mixtures))
     ]

@@ -54,9 +54,7 @@ def export_bundle(
         if device:
             choose_kernels(draft, manifest, backend, device, say)
         elif target.gpu:
-            say(
-                "Nothing has run on a GPU. On the card, `streamtse build-engines` checks and tunes it."
-            )
+            say("Not yet run on a GPU. On the card, `streamtse verify` checks it.")
 
 
 def _write_graphs(

@@ -28,7 +28,8 @@ def choose_library(gpu: str) -> str:
     if gpu == VOLTA:
         raise BackendError(
             'Engines for sm70 are built on the V100 itself, after pip install ".[v100]". From '
-            "elsewhere, export with --backend onnx --gpu sm70 and run `streamtse build-engines` there."
+            "elsewhere, export with --backend onnx --gpu sm70, then run "
+            "`streamtse build-engines` there."
         )
     import_tensorrt(RTX)
     return RTX

@@ -90,7 +90,7 @@ def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> lis
 def whole_chunks_row(
     backend: Backend, mixture: Samples, reference: Samples, found: Recording
 ) -> Row:
-    """Users run a chunk as one program, on a GPU as one replay. It must equal the free recording."""
+    """Users run a chunk as one replay, which must equal the same graphs run one by one."""
     extractor, manifest = Extractor.from_backend(backend), backend.manifest
     with extractor.open(extractor.enroll(reference), top_k=1) as stream:
         output = np.pad(stream.push(mixture), (manifest.delay_samples, 0))[None]

@@ -26,7 +26,7 @@ def embed(
     tokens: tensor, frame: tensor, projected: tensor, gain: tensor, shift: tensor, out: tensor,
     SIZE: constexpr, WIDTH: constexpr, WIDTH_SPAN: constexpr, EPS: constexpr,
 ) -> None:  # fmt: skip
-    """The previous frame through the input layer. `projected` is the codebooks through its matrix."""
+    """The last frame through the input layer. `projected` is the codebooks times its matrix."""
     column = tl.arange(0, WIDTH_SPAN)
     real = column < WIDTH
     pair = tokens + 2 * (tl.load(frame) - 1)
@@ -136,7 +136,7 @@ def sample(
     logits: tensor, uniform: tensor, top_k: tensor, tokens: tensor, frame: tensor, SIZE: constexpr,
     SIZE_SPAN: constexpr, MOST: constexpr, MOST_SPAN: constexpr,
 ) -> None:  # fmt: skip
-    """Draws both of a frame's tokens as `model.sampling.sample` does, and moves to the next frame."""
+    """Draws a frame's two tokens as `model.sampling.sample` does, and moves to the next frame."""
     book, token = tl.arange(0, 2), tl.arange(0, SIZE_SPAN)[None, :]
     rank = tl.arange(0, MOST_SPAN)[None, :]
     now, last = tl.load(frame), tl.load(top_k).to(tl.int32) - 1

@@ -1,0 +1,40 @@
+# Each target does its own set-up, in virtual environments inside this folder.
+PYTHON ?= python3
+# The release that the tests run with. Any from 2.11 on can export.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+BINDINGS := .venv/tensorrt-bindings
+
+.PHONY: demo test gpu-check
+
+demo: .venv/user
+	$(BIN)/streamtse demo
+
+test: .venv/dev $(BINDINGS)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist worksteal
+
+gpu-check: .venv/dev
+	$(BIN)/python tools/gpu_check.py
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/user: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet "$(TORCH)" -e ".[cpu,export,eval]"
+	touch $@
+
+.venv/dev: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev]"
+	touch $@
+
+# Standard TensorRT's Python interface, without its libraries, to check our calls against.
+$(BINDINGS)/ready: | .venv/pyvenv.cfg
+	mkdir -p $(BINDINGS)
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/pip install --quiet --no-deps --upgrade -t $(BINDINGS)/10 tensorrt-cu12-bindings==10.4.0
+	$(BIN)/pip install --quiet --no-deps --upgrade -t $(BINDINGS)/11 "tensorrt-cu13-bindings==11.4.*"
+endif
+	touch $@

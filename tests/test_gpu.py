@@ -1,0 +1,70 @@
+"""The parity tests on a real card: `pytest -m gpu`."""
+
+import importlib.util
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import MIXTURE, REFERENCE, ROOT, VOICE, tiny_model, worst_errors
+
+from streamtse import Extractor
+from streamtse.bench.torch_backend import TorchBackend
+from streamtse.chunking import Chunking
+from streamtse.export.parity import compare
+from streamtse.export.target import local_device
+from streamtse.model.steps import Steps
+from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
+
+CARD = local_device()
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
+needs_cuda_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch for CUDA")
+
+
+@pytest.fixture(params=["tensorrt", "onnx"])
+def on_card(request, bundle):
+    has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
+    if not (has_tensorrt if request.param == "tensorrt" else has_cuda_provider()):
+        pytest.skip(f"the GPU library of the {request.param} backend is not installed")
+    options = ("--context", 0.5, "--backend", request.param, "--gpu", CARD.architecture)
+    return lambda precision="fp16", model="tiny-random": bundle(model, 160, precision, *options)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "limit"),
+    [("tiny-random", "fp32", 1e-4), ("tiny-random", "fp16", 1e-2), ("starter", "fp16", 1e-2)],
+)
+def test_bundles_match_pytorch(on_card, model, precision, limit):
+    assert max(worst_errors(on_card(precision, model), "cuda").values()) <= limit
+
+
+def test_streams_share_a_card_and_packet_size_does_not_matter(on_card):
+    extractor = Extractor(on_card())
+    expected = extractor.extract(MIXTURE, VOICE)
+    with extractor.open(VOICE) as stream, extractor.open(VOICE, seed=1) as other:
+        pieces = []
+        for packet in np.array_split(MIXTURE, 37):
+            pieces.append(stream.push(packet))
+            other.push(packet[::-1])
+        np.testing.assert_array_equal(np.concatenate([*pieces, stream.flush()]), expected)
+
+
+@needs_cuda_torch
+def test_a_host_program_keeps_its_cuda_context(on_card):
+    subprocess.run(
+        [sys.executable, ROOT / "examples/inside_a_cuda_program.py", on_card()], check=True
+    )
+
+
+@needs_cuda_torch
+@pytest.mark.parametrize("mode", ["eager", "CUDA graphs", "kernels"])
+def test_pytorch_backends_match_the_whole_sequence(mode, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    chunking, device = Chunking(160, 0.5), torch.device("cuda", 0)
+    if mode == "eager":
+        backend = TorchBackend(Steps(tiny_model().to(device), chunking))
+    else:
+        backend = TorchBackend.tuned(tiny_model(), chunking, device, kernels=mode == "kernels")
+    compare(tiny_model(), backend, (MIXTURE, REFERENCE)).require_pass()

@@ -1,0 +1,91 @@
+"""The shipped weights, through the default bundle, as a new user meets them."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+from support import ROOT, SHARED, cli, needs_shared, rms
+
+from streamtse import Extractor
+from streamtse.audio import read_model_rate, read_voice
+from streamtse.bench.quality import mix, read_cases, scores, si_sdr
+from streamtse.cli.default_bundle import starter_or
+from streamtse.model.checkpoint import load_model
+from streamtse.model.config import PRESETS
+from streamtse.starter import DEMO_RECORDINGS, STARTER_CHECKPOINT
+
+WOMAN, MAN = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
+REFERENCE = DEMO_RECORDINGS / "woman-reference.ogg"
+VOICE = read_voice(REFERENCE)
+
+
+@pytest.fixture(scope="module")
+def starter():
+    return starter_or(None, "auto", 1)
+
+
+def test_the_weights_are_small_and_of_the_preset():
+    assert STARTER_CHECKPOINT.stat().st_size <= 6e6
+    assert load_model("starter").config == PRESETS["starter"]
+
+
+@needs_shared("speech")
+def test_real_speech_improves_both_ways_and_int8_costs_little(starter, bundle):
+    cases = read_cases(SHARED / "speech/eval/mixtures.csv")
+    exact = scores(Extractor(bundle("starter"), threads=1), cases)
+    for name, (gain, _) in scores(starter, cases).items():
+        assert gain >= 3.5
+        assert gain == pytest.approx(exact[name][0], abs=0.2)
+
+
+def test_the_demo_extracts_each_voice_without_exporting_again(starter, tmp_path):
+    result = cli("demo", "-o", tmp_path)
+    assert (result.exit_code, result.stderr) == (0, "")
+    for name, clean in (("woman", WOMAN), ("man", MAN)):
+        assert si_sdr(soundfile.read(tmp_path / f"{name}-extracted.wav")[0], clean) > 3.5
+    assert (tmp_path / "spectrograms.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("rate", [22_050, 48_000])
+def test_another_rate_gives_the_same_aligned_result(starter, rate):
+    expected = starter.extract(WOMAN + MAN, VOICE)
+    found = starter.extract(soxr.resample(WOMAN + MAN, 16_000, rate), VOICE, rate)
+    assert si_sdr(soxr.resample(found, rate, 16_000)[: len(expected) - 1], expected[:-1]) > 20
+
+
+def test_chunk_borders_are_as_smooth_as_the_rest(starter):
+    output = starter.extract(np.tile(WOMAN + MAN, 8), VOICE)
+    steps = np.diff(output)[: len(output) // 8960 * 8960].reshape(-1, 8960)
+    for border in (8960 - 256 - 1, 8960 - 1):
+        assert rms(steps[:, border]) < 1.5 * rms(steps[:, border - 40 : border])
+
+
+def test_a_long_stream_is_as_good_at_its_end(starter):
+    length = len(WOMAN) // 8960 * 8960
+    laps = starter.extract(np.tile((WOMAN + MAN)[:length], 10), VOICE).reshape(10, -1)
+    assert si_sdr(laps[8], WOMAN[:length]) == pytest.approx(
+        si_sdr(laps[1], WOMAN[:length]), abs=0.1
+    )
+
+
+def test_silence_stays_silent(starter):
+    assert not starter.extract(np.zeros(30_000), VOICE).any()
+
+
+def test_a_wheel_runs_the_main_job_outside_the_checkout(starter, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    soundfile.write(tmp_path / "mix.wav", WOMAN + MAN, 16_000)
+    program = "from streamtse.cli import main; assert '/site/' in main.__file__; main.main()"
+    arguments = ["extract", "mix.wav", "--reference", REFERENCE, "-o", "o.wav"]
+    subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True,
+    )  # fmt: skip
+    assert si_sdr(soundfile.read(tmp_path / "o.wav")[0], WOMAN) > 3.5

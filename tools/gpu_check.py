@@ -1,0 +1,83 @@
+"""Runs every GPU check on this machine, and writes what happened to a report.
+
+    python tools/gpu_check.py [FOLDER]
+
+It needs no installation beyond the dependencies. With no TensorRT it still runs the chunk loop,
+graph capture and kernels, through PyTorch.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+SECONDS = 470
+COMMANDS = {
+    "pytest": "pytest:console_main",
+    "streamtse": "streamtse.cli.main:main",
+    "export-engines": "streamtse.cli.export:export_engines",
+    "bench-rtf": "streamtse.cli.bench:bench_rtf",
+}
+
+
+class Step(NamedTuple):
+    command: str
+    passed: bool
+    seconds: float
+    output: str
+
+
+def run(deadline: float, name: str, *arguments: object) -> Step:
+    began, words = time.monotonic(), list(map(str, arguments))
+    program = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name({COMMANDS[name]!r})())"
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            passed = not subprocess.run(
+                [sys.executable, "-u", "-c", program, *words], stdout=log, stderr=log, cwd=ROOT,
+                env=os.environ | {"PYTHONPATH": paths}, timeout=max(deadline - began, 1),
+            ).returncode  # fmt: skip
+        except subprocess.TimeoutExpired:
+            passed = False
+            print("Stopped: out of time.", file=log)
+        log.seek(0)
+        step = Step(" ".join([name, *words]), passed, time.monotonic() - began, log.read())
+    print(f"{'ok' if passed else 'FAILED'} in {step.seconds:.0f} s: {step.command}", flush=True)
+    return step
+
+
+def main() -> None:
+    sys.path.insert(0, str(ROOT))
+    from streamtse.export.target import choose_target, local_device
+
+    if (card := local_device()) is None:
+        sys.exit("No NVIDIA GPU was found, or cuda-bindings is not installed.")
+    folder = Path(sys.argv[1] if sys.argv[1:] else "gpu-report").resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    deadline, has_engines = time.monotonic() + SECONDS, choose_target(None, None, None).gpu
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        bundle = Path(scratch) / "bundle"
+        tests = pool.submit(run, deadline, "pytest", "-m", "gpu", "-n", 4, "-q", "--tb=short")
+        steps = []
+        if has_engines:
+            steps.append(run(deadline, "export-engines", "--model", "paper-random", "-o", bundle))
+            steps.append(run(deadline, "streamtse", "verify", bundle))
+        steps.append(tests.result())  # timing starts once the card is otherwise idle
+        source = ["--bundle", bundle] if bundle.exists() else ["--no-engines"]
+        steps.append(run(deadline, "bench-rtf", *source, "--json", folder / "rtf.json"))
+    sections = [f"# GPU check: {card.name} ({card.architecture})"] + [
+        f"## {'Passed' if step.passed else 'FAILED'}: `{step.command}`\n\n```\n{step.output}```"
+        for step in steps
+    ]
+    (folder / "report.md").write_text("\n\n".join(sections) + "\n")
+    print(f"Wrote {folder / 'report.md'}")
+    sys.exit(not all(step.passed for step in steps))
+
+
+if __name__ == "__main__":
+    main()
