@@ -29,11 +29,11 @@ def copy(engines, tmp_path):
     return shutil.copytree(engines, tmp_path / "a bundle")
 
 
-@pytest.mark.parametrize("capturable", [True, False])
-def test_engines_give_what_their_graphs_give_on_the_cpu(engines, simulated, capturable):
-    simulated.tensorrt.capturable = capturable
+@pytest.mark.parametrize("capture", ["works", "declines", "breaks"])
+def test_engines_give_what_their_graphs_give_on_the_cpu(engines, simulated, capture):
+    simulated.tensorrt.capture = capture
     extractor = Extractor(engines)
-    assert ("CUDA graph replay" in extractor.backend.description) == capturable
+    assert ("CUDA graph replay" in extractor.backend.description) == (capture == "works")
     expected = Extractor(engines, "cpu", 1).extract(SHORT, VOICE)
     np.testing.assert_array_equal(extractor.extract(SHORT, VOICE), expected)
 
@@ -70,6 +70,8 @@ def test_a_stream_outlives_its_extractor(engines, simulated):
     stream = Extractor(engines).open(VOICE)
     gc.collect()
     assert len(stream.push(SHORT)) + len(stream.flush()) == len(SHORT)
+    assert simulated.live == {}
+    assert simulated.calls["destroyed with no context"] == 0
 
 
 def test_a_full_card_refuses_one_stream_and_harms_no_other(engines, simulated):

@@ -10,6 +10,7 @@ import torch
 from support import MIXTURE, REFERENCE, ROOT, VOICE, tiny_model, worst_errors
 
 from streamtse import Extractor
+from streamtse.bench.baselines import torch_runs_on
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity import compare
@@ -20,7 +21,9 @@ from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
-needs_cuda_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch for CUDA")
+needs_cuda_torch = pytest.mark.skipif(
+    not (CARD and torch_runs_on(CARD)), reason="needs torch for CUDA"
+)
 
 
 @pytest.fixture(params=["tensorrt", "onnx"])

@@ -13,7 +13,7 @@ from streamtse.chunking import Chunking
 from streamtse.model.checkpoint import load_model
 from streamtse.model.config import PRESETS
 from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import Mixer
+from streamtse.train.mixing import Mixer, Shares
 from streamtse.train.muon import Muon
 from streamtse.train.objective import Objective
 
@@ -21,7 +21,7 @@ RECIPE = """
 preset = "starter"
 minutes = 0.001
 batch_size = 2
-crop_seconds = 0.6
+crops_seconds = [0.6]
 chunks_ms = [560]
 references_seconds = [1.0]
 matrix_rate = 2e-3
@@ -66,7 +66,7 @@ def test_training_writes_a_checkpoint_and_resumes(train, tmp_path):
         ("batch_size", "batchsize", "batchsize"),
         ("[560]", "[500]", "multiple of 80"),
         ("held_out_speakers = 2", "held_out_speakers = 3", "Give at least 5"),
-        ("= 0.6", "0.6", "line 5"),
+        ("= [0.6]", "0.6", "line 5"),
     ],
 )
 def test_a_bad_recipe_names_its_fault(train, tmp_path, old, new, cause):
@@ -76,7 +76,7 @@ def test_a_bad_recipe_names_its_fault(train, tmp_path, old, new, cause):
 
 def test_a_reference_never_overlaps_its_target():
     ramp = np.arange(2000, dtype=np.float32).repeat(20)  # each value stands in one place only
-    mixer = Mixer(Corpus({"a": ramp}, {}, torch.device("cpu")), seed=0, augment=False)
+    mixer = Mixer(Corpus({"a": ramp}, {}, torch.device("cpu")), seed=0, shares=None)
     batch = mixer.batch(32, 12_800, 125)
     for target, reference, frames in zip(*batch[1:4], strict=True):
         target = target / (target.diff()[:100].abs().sort().values[-2])
@@ -88,7 +88,9 @@ def test_a_reference_never_overlaps_its_target():
 def test_the_objective_falls_on_one_batch():
     model = tiny_model(codec="envelope", voice_vector=True, codec_width=32, mel_unit_db=20.0)
     objective = Objective(model, len(TAPES))
-    batch = Mixer(Corpus(TAPES, {}, torch.device("cpu")), seed=0, augment=True).batch(4, 8960, 63)
+    batch = Mixer(Corpus(TAPES, {}, torch.device("cpu")), seed=0, shares=Shares(*[0.3] * 6)).batch(
+        4, 8960, 63
+    )
     objective.fit_codebooks([batch])
     optimiser, history = torch.optim.Adam(objective.parameters(), 1e-2), []
     for _ in range(30):

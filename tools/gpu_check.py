@@ -7,6 +7,7 @@ graph capture and kernels, through PyTorch.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-SECONDS = 470
+CHECK_SECONDS, BENCHMARK_SECONDS = 360, 110
 COMMANDS = {
     "pytest": "pytest:console_main",
     "streamtse": "streamtse.cli.main:main",
@@ -37,12 +38,14 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
     program = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name({COMMANDS[name]!r})())"
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", program, *words], stdout=log, stderr=log, cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": paths}, start_new_session=True,
+        )  # fmt: skip
         try:
-            passed = not subprocess.run(
-                [sys.executable, "-u", "-c", program, *words], stdout=log, stderr=log, cwd=ROOT,
-                env=os.environ | {"PYTHONPATH": paths}, timeout=max(deadline - began, 1),
-            ).returncode  # fmt: skip
+            passed = process.wait(max(deadline - began, 1)) == 0
         except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # its workers too, which hold the card
             passed = False
             print("Stopped: out of time.", file=log)
         log.seek(0)
@@ -59,7 +62,7 @@ def main() -> None:
         sys.exit("No NVIDIA GPU was found, or cuda-bindings is not installed.")
     folder = Path(sys.argv[1] if sys.argv[1:] else "gpu-report").resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    deadline, has_engines = time.monotonic() + SECONDS, choose_target(None, None, None).gpu
+    deadline, has_engines = time.monotonic() + CHECK_SECONDS, choose_target(None, None, None).gpu
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         bundle = Path(scratch) / "bundle"
         tests = pool.submit(run, deadline, "pytest", "-m", "gpu", "-n", 4, "-q", "--tb=short")
@@ -69,7 +72,9 @@ def main() -> None:
             steps.append(run(deadline, "streamtse", "verify", bundle))
         steps.append(tests.result())  # timing starts once the card is otherwise idle
         source = ["--bundle", bundle] if bundle.exists() else ["--no-engines"]
-        steps.append(run(deadline, "bench-rtf", *source, "--json", folder / "rtf.json"))
+        steps.append(
+            run(deadline + BENCHMARK_SECONDS, "bench-rtf", *source, "--json", folder / "rtf.json")
+        )
     sections = [f"# GPU check: {card.name} ({card.architecture})"] + [
         f"## {'Passed' if step.passed else 'FAILED'}: `{step.command}`\n\n```\n{step.output}```"
         for step in steps

@@ -14,11 +14,19 @@ from streamtse.runtime.backends.choice import thread_count
 from streamtse.runtime.cuda.device import Device
 
 
+def torch_runs_on(card: Device) -> bool:
+    """A CUDA build can see a card and yet have no kernels for it, as with a V100."""
+    try:
+        return bool(torch.ones(1, device=f"cuda:{card.index}").add(1))
+    except (AssertionError, RuntimeError):  # a CPU build asserts
+        return False
+
+
 def torch_device(card: Device | None) -> torch.device:
-    if card and not torch.cuda.is_available():
+    if card and not torch_runs_on(card):
         raise BackendError(
-            f"PyTorch {torch.__version__} cannot use {card.name}. Install a CUDA build of it, or "
-            "add --no-baseline."
+            f"PyTorch {torch.__version__} cannot use {card.name}. Install a CUDA build that "
+            "supports it, or add --no-baseline."
         )
     return torch.device("cuda", card.index) if card else torch.device("cpu")
 

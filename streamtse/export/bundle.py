@@ -33,7 +33,7 @@ def export_bundle(
     if device is None:
         require_onnxruntime()
     if target.gpu and target.backend == "tensorrt":
-        choose_library(target.gpu)  # what is missing is said before the slow part
+        choose_library(target.gpu, target.opset)  # name what is missing before the slow part
     model = load_model(model_name)
     chunking = model.config.chunking(chunk_ms, context_seconds)
     if model_name not in NAMED_MODELS:

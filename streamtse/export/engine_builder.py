@@ -10,21 +10,29 @@ import platformdirs
 from tqdm import tqdm
 
 from streamtse.errors import BackendError
-from streamtse.export.target import VOLTA, local_device
+from streamtse.export.target import IN_PLACE_OPSET, VOLTA, local_device
 from streamtse.files import staged
 from streamtse.isolation import isolated
 from streamtse.runtime.cuda.tensorrt_library import RTX, STANDARD, import_tensorrt
 from streamtse.runtime.manifest import WEIGHTS, EngineBuild, Manifest
 
 MAX_CACHE_BYTES = 2e9
+FIRST_WITH_TENSOR_SCATTER = (10, 15)
 
 
-def choose_library(gpu: str) -> str:
+def choose_library(gpu: str, opset: int) -> str:
     """Standard TensorRT builds only on the card itself; RTX needs none."""
     device = local_device()
     on_card = device is not None and device.architecture == gpu
     if on_card and importlib.util.find_spec(STANDARD):
-        return STANDARD
+        version = tuple(map(int, import_tensorrt(STANDARD).__version__.split(".")[:2]))
+        if opset < IN_PLACE_OPSET or version >= FIRST_WITH_TENSOR_SCATTER:
+            return STANDARD
+        if not importlib.util.find_spec(RTX):
+            raise BackendError(
+                "TensorRT before 10.15 needs opset-20 graphs. Upgrade it, or export with "
+                f"--backend onnx --gpu {gpu} and then run `streamtse build-engines`."
+            )
     if gpu == VOLTA:
         raise BackendError(
             'Engines for sm70 are built on the V100 itself, after pip install ".[v100]". From '
@@ -41,7 +49,13 @@ def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
     card = device.name if device and device.architecture == gpu else None
     # The builder can crash, and it keeps hold of a lot of memory.
     return isolated(
-        "building engines", _build_all, folder, manifest, choose_library(gpu), gpu, card
+        "building engines",
+        _build_all,
+        folder,
+        manifest,
+        choose_library(gpu, manifest.opset),
+        gpu,
+        card,
     )
 
 

@@ -42,6 +42,7 @@ class ModelConfig:
     mel_unit_db: float = 1.0
     top_k: int = 25
     reference_seconds: float = 5.0
+    prefix_seconds: float = 5.0  # the end of the reference that SELM and ARLM attend to
     context_seconds: float = 15.0  # the longest seen in training, and the export's default
 
     def __post_init__(self) -> None:
@@ -53,6 +54,10 @@ class ModelConfig:
     @property
     def reference_frames(self) -> int:
         return frames_covering(round(self.reference_seconds * SAMPLE_RATE))
+
+    @property
+    def prefix_frames(self) -> int:
+        return min(frames_covering(round(self.prefix_seconds * SAMPLE_RATE)), self.reference_frames)
 
     def chunking(self, chunk_ms: int, context_seconds: float | None = None) -> Chunking:
         default = max(self.context_seconds, chunk_ms / 1000)
@@ -71,9 +76,9 @@ PRESETS = {
         arlm=StackConfig(512, 8, 2048, 6),
     ),
     "starter": ModelConfig(
-        encoder=StackConfig(160, 5, 384, 3, conv_kernel=7),
-        selm=StackConfig(96, 3, 192, 2),
-        arlm=StackConfig(160, 5, 384, 4, conv_kernel=5),
+        encoder=StackConfig(160, 5, 384, 2, conv_kernel=7),
+        selm=StackConfig(64, 2, 128, 1),
+        arlm=StackConfig(160, 5, 384, 3, conv_kernel=5),
         dimension=160,
         codec="envelope",
         codec_width=256,
@@ -83,6 +88,7 @@ PRESETS = {
         mel_centre_db=-40.0,
         mel_unit_db=20.0,
         top_k=1,
+        prefix_seconds=0.25,
         context_seconds=2.4,
     ),
     "tiny": ModelConfig(

@@ -11,7 +11,9 @@ def sample(logits: Tensor, uniform: Tensor, top_k: Tensor, most: int) -> Tensor:
     """
     best, tokens = logits.topk(most)
     last = top_k.view(-1, *[1] * (logits.ndim - 1)) - 1
-    allowed = torch.arange(most, device=logits.device) <= last
-    running = torch.where(allowed, (best - best[..., :1]).exp(), 0.0).cumsum(-1)
+    ranks = torch.arange(most, device=logits.device)
+    weights = torch.where(ranks <= last, (best - best[..., :1]).exp(), 0.0)
+    # A cumulative sum, which TensorRT 10.4 would build as a loop.
+    running = weights @ (ranks[:, None] <= ranks).float()
     rank = (running <= uniform[..., None] * running[..., -1:]).sum(-1, keepdim=True)
     return tokens.gather(-1, rank.minimum(last))[..., 0]

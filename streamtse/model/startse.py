@@ -73,7 +73,7 @@ class StarTSE(nn.Module):
         self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
 
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
-        prefix, blocks = self.config.reference_frames + 1, chunking.blocks
+        prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
         frames = chunking.mel_frames + chunking.codec_frames
         return {
             "encoder": Layout(chunking.mel_frames, blocks),
@@ -88,19 +88,26 @@ class StarTSE(nn.Module):
         count = features.shape[1]
         padding = (count - frames)[:, None]
         encoded = self.encoder(features, WholeSequence(Layout(count), features, padding=padding))
-        x = torch.cat([encoded, self.separator.expand(len(encoded), 1, -1)], 1)
-        position = torch.arange(count + 1, device=x.device) - padding
-        absolute = sinusoids(range(count + 1), x.shape[2], x.device)[position.clamp(min=0)]
+        present = torch.arange(count, device=frames.device) >= padding
+        voice = self.voice_vector.pool(encoded, present) if self.voice_vector else None
+
+        kept = encoded[:, -self.config.prefix_frames :]
+        x = torch.cat([kept, self.separator.expand(len(kept), 1, -1)], 1)
+        places, dimension = x.shape[1:]
+        length = (frames + 1).clamp(max=places)
+        empty = (places - length)[:, None]
+        position = (torch.arange(places, device=x.device) - empty).clamp(min=0)
+        absolute = sinusoids(range(places), dimension, x.device)[position]
 
         def prefix(stack: Stack, x: Tensor, causal: bool) -> Prefix:
-            memory = WholeSequence(Layout(count + 1, causal=causal), x, padding=padding)
+            memory = WholeSequence(Layout(places, causal=causal), x, padding=empty)
             stack(x, memory, LAST)
-            return Prefix(memory.layers, frames + 1)
+            return Prefix(memory.layers, length)
 
         return Enrolment(
             prefix(self.selm, x, causal=True),
-            prefix(self.arlm, x * math.sqrt(x.shape[2]) + absolute, causal=False),
-            self.voice_vector.pool(encoded, position[:, :-1] >= 0) if self.voice_vector else None,
+            prefix(self.arlm, x * math.sqrt(dimension) + absolute, causal=False),
+            voice,
         )
 
     def encode(self, features: Tensor, voice: Tensor | None, memory: Memory) -> Tensor:

@@ -10,20 +10,20 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from streamtse.chunking import SAMPLE_RATE, Chunking, frames_covering
+from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, CheckpointError, SettingError
 from streamtse.files import staged
 from streamtse.model.checkpoint import random_model, save_checkpoint
 from streamtse.train.corpus import Corpus, read_tapes
-from streamtse.train.mixing import Batch, Mixer, tape_needed
+from streamtse.train.mixing import Batch, Mixer, Shares, tape_needed
 from streamtse.train.muon import Muon
 from streamtse.train.objective import Objective
 from streamtse.train.recipe import Recipe
 
-WARM_UP = 0.03
+WARM_UP = 0.01
 SAVES = 12
 MAX_SECONDS_BETWEEN_SAVES = 300
-SET_BATCHES = 4  # for validation, and for fitting the codebooks
+SET_BATCHES = 8  # for validation, and for fitting the codebooks
 
 
 class Trainer:
@@ -31,8 +31,8 @@ class Trainer:
         self.recipe, self.folder = recipe, folder
         self.step, self.seconds, self.best_error_db = 0, 0.0, float("inf")
         training, held_out = _split(recipe, speech, device)
-        self.mixer = Mixer(training, recipe.seed, augment=True)
-        self.validation = self._set(Mixer(held_out, recipe.seed, augment=False))
+        self.mixer = Mixer(training, recipe.seed, Shares(**recipe.shares))
+        self.validation = self._set(Mixer(held_out, recipe.seed, None))
         model = random_model(recipe.config, recipe.seed)
         self.objective = Objective(model, len(training.lengths)).to(device)
         self.optimisers = _optimisers(self.objective, recipe)
@@ -45,7 +45,6 @@ class Trainer:
         """Train for the rest of the recipe's time. Return the checkpoint that validated best."""
         total = self.recipe.minutes * 60
         between_saves = min(total / SAVES, MAX_SECONDS_BETWEEN_SAVES)
-        chunkings = self.recipe.chunkings
         began = time.monotonic() - self.seconds
         bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
         with tqdm(None, "Training", total, bar_format=bar_format, disable=None) as bar:
@@ -53,24 +52,18 @@ class Trainer:
                 next_save = min(self.seconds + between_saves, total)
                 terms: list[dict[str, torch.Tensor]] = []
                 while not terms or self.seconds < next_save:
-                    chunking = chunkings[self.step % len(chunkings)]
-                    terms.append(self._learn(chunking, self.seconds / total))
+                    terms.append(self._learn(self.seconds / total))
                     self.seconds = time.monotonic() - began
                     bar.update(min(self.seconds, total) - bar.n)
                 bar.write(self._save(_means(terms)))
         return self.folder / "model.safetensors"
 
-    def _batch(self, mixer: Mixer, chunking: Chunking) -> Batch:
-        chunks = int(self.recipe.crop_seconds * SAMPLE_RATE) // chunking.samples
-        lengths = self.recipe.references_seconds
-        frames = frames_covering(round(lengths[self.step % len(lengths)] * SAMPLE_RATE))
-        return mixer.batch(self.recipe.batch_size, chunks * chunking.samples, frames)
-
     def _set(self, mixer: Mixer) -> list[Batch]:
-        return [self._batch(mixer, self.recipe.chunkings[0]) for _ in range(SET_BATCHES)]
+        return [mixer.batch(*self.recipe.shape(0)[1:]) for _ in range(SET_BATCHES)]
 
-    def _learn(self, chunking: Chunking, progress: float) -> dict[str, torch.Tensor]:
-        loss, terms = self.objective(self._batch(self.mixer, chunking), chunking)
+    def _learn(self, progress: float) -> dict[str, torch.Tensor]:
+        chunking, size, samples, frames = self.recipe.shape(self.step)
+        loss, terms = self.objective(self.mixer.batch(size, samples, frames), chunking)
         self.objective.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.objective.parameters(), 5.0)
@@ -122,7 +115,7 @@ class Trainer:
 
 
 def _split(recipe: Recipe, speech: Path, device: torch.device) -> tuple[Corpus, Corpus]:
-    needed = tape_needed(recipe.crop_seconds)
+    needed = tape_needed(recipe.longest_crop_seconds)
     tapes = read_tapes(speech, needed)
     if len(tapes) < recipe.held_out_speakers + 2:
         raise AudioError(

@@ -1,6 +1,7 @@
 """Dynamic mixing: two-speaker batches in which each voice is the target once."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,20 @@ from streamtse.train.corpus import Corpus
 # A voice played at another speed counts as another speaker.
 SPEEDS = (1.0, 0.95, 1.05, 0.9, 1.1, 0.85, 1.15)
 MIN_REFERENCE_SECONDS = 1.0
-MAX_SNR_DB = 7.0
-# Shares of the examples.
-ALONE, ABSENT, PARTIAL, NOISY, NARROWBAND, SHORT_REFERENCE = 0.05, 0.05, 0.2, 0.25, 0.06, 0.3
+MAX_GAIN_DB = 3.5  # of each voice
+RIPPLE_DB = 1.0
+
+
+@dataclass(frozen=True)
+class Shares:
+    """How often each kind of example is drawn."""
+
+    alone: float = 0.0
+    absent: float = 0.0
+    taking_turns: float = 0.0
+    noisy: float = 0.0
+    narrowband: float = 0.0
+    short_reference: float = 0.0
 
 
 class Batch(NamedTuple):
@@ -31,13 +43,13 @@ def tape_needed(crop_seconds: float) -> int:
 
 
 class Mixer:
-    """Row i is mixed with row -1 - i. `augment=False` gives plain, fully overlapped mixtures."""
+    """Row i is mixed with row -1 - i. With no `shares`, voices are left as they were recorded."""
 
-    def __init__(self, corpus: Corpus, seed: int, augment: bool) -> None:
-        self.corpus, self.augment = corpus, augment
+    def __init__(self, corpus: Corpus, seed: int, shares: Shares | None) -> None:
+        self.corpus, self.augment, self.shares = corpus, shares is not None, shares or Shares()
         self.device = corpus.samples.device
         self.generator = torch.Generator(self.device).manual_seed(seed)
-        self.speeds = SPEEDS if augment else SPEEDS[:1]
+        self.speeds = SPEEDS if self.augment else SPEEDS[:1]
         self._speed_values = torch.tensor(self.speeds, device=self.device)
 
     def batch(self, size: int, samples: int, reference_frames: int) -> Batch:
@@ -47,7 +59,9 @@ class Mixer:
         rate, tape = self._speed_values[speed], self.corpus.lengths[speakers]
         spare = tape - samples * rate
         short = self._uniform(size, MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, reference_frames)
-        frames = torch.where(self._chance(size, SHORT_REFERENCE), short, reference_frames)
+        frames = torch.where(
+            self._chance(size, self.shares.short_reference), short, reference_frames
+        )
         frames = frames.minimum(spare / rate / MEL_HOP).clamp(max=reference_frames).long()
         start = self._uniform(size) * tape
         reference_end = start - self._uniform(size) * (spare - frames * MEL_HOP * rate)
@@ -58,11 +72,13 @@ class Mixer:
         speakers, speed, frames = speakers[order], speed[order], frames[order]
 
         if self.augment:
-            narrow = self._chance(size, NARROWBAND / 2)
+            narrow = self._chance(size, self.shares.narrowband / 2)
             narrow = narrow | narrow.flip(0)
-            voices = self._colour(voices, 2.0, narrow) * self._turns(size, samples)
-            narrow = (narrow & self._chance(size, 0.5)) | self._chance(size, NARROWBAND / 2)
-            reference = self._colour(reference, 2.0, narrow)
+            voices = self._colour(voices, RIPPLE_DB, narrow) * self._turns(size, samples)
+            narrow = (narrow & self._chance(size, 0.5)) | self._chance(
+                size, self.shares.narrowband / 2
+            )
+            reference = self._colour(reference, RIPPLE_DB, narrow)
             reference = reference + self._noise(reference)
         real = torch.arange(padded, 0, -1, device=self.device) <= frames[:, None] * MEL_HOP
         mixture, target = self._mix(voices, speakers)
@@ -70,9 +86,9 @@ class Mixer:
 
     def _mix(self, voices: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         size = len(voices)
-        voices = voices * self._gain(size, -MAX_SNR_DB / 1.5, MAX_SNR_DB / 1.5)
-        alone = self._chance(size, ALONE) | (speakers == speakers.flip(0))
-        target = voices * ~(self._chance(size, ABSENT) & ~alone)[:, None]
+        voices = voices * self._gain(size, -MAX_GAIN_DB, MAX_GAIN_DB)
+        alone = self._chance(size, self.shares.alone) | (speakers == speakers.flip(0))
+        target = voices * ~(self._chance(size, self.shares.absent) & ~alone)[:, None]
         mixture = target + voices.flip(0) * ~alone[:, None]
         if not self.augment:
             return mixture, target
@@ -102,13 +118,13 @@ class Mixer:
         change = self._uniform(size, 0.2, 0.8)[:, None] * samples
         direction = torch.where(self._chance(size, 0.5), 1, -1)[:, None]
         gate = (direction * (time - change) / MEL_HOP).clamp(0, 1)
-        return torch.where(self._chance(size, PARTIAL)[:, None], gate, 1.0)
+        return torch.where(self._chance(size, self.shares.taking_turns)[:, None], gate, 1.0)
 
     def _noise(self, x: Tensor) -> Tensor:
         white = torch.randn(x.shape, generator=self.generator, device=self.device)
-        noise = self._colour(white, 10.0, self._chance(len(x), NARROWBAND))
+        noise = self._colour(white, 10.0, self._chance(len(x), self.shares.narrowband))
         level = x.std(1, keepdim=True) / noise.std(1, keepdim=True) * self._gain(len(x), -40, -10)
-        return noise * level * self._chance(len(x), NOISY)[:, None]
+        return noise * level * self._chance(len(x), self.shares.noisy)[:, None]
 
     def _uniform(self, size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
         return torch.empty(size, device=self.device).uniform_(low, high, generator=self.generator)
@@ -117,4 +133,4 @@ class Mixer:
         return 10 ** (self._uniform(size, low_db, high_db)[:, None] / 20)
 
     def _chance(self, size: int, share: float) -> Tensor:
-        return self._uniform(size) < (share if self.augment else 0.0)
+        return self._uniform(size) < share

@@ -11,7 +11,7 @@ from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, power
 from streamtse.model.startse import StarTSE
 from streamtse.train.mixing import SPEEDS, Batch
 
-LOSS_WEIGHTS = {"error_db": 1.0, "filter": 10.0, "tokens": 0.5, "speaker": 0.5}
+LOSS_WEIGHTS = {"error_db": 1.0, "filter": 10.0, "tokens": 0.5, "speaker": 1.0}
 # Errors this far below the target, or below the mixture where there is none, are good enough.
 ENOUGH, ENOUGH_WHEN_ABSENT = 1e-3, 1e-2
 ABSENT_WEIGHT = 0.5

@@ -1,6 +1,7 @@
 """TensorRT's runtime and ONNX Runtime's CUDA provider, over the simulated driver."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,13 +18,18 @@ def cpu_session(path):
     return InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
-class Engine:
+class OnTheCard:
+    def __del__(self):
+        self.driver.calls["destroyed with no context"] += not self.driver.contexts
+
+
+class Engine(OnTheCard):
     """Runs the ONNX graph that the real engine was built from."""
 
     device_memory_size_v2 = WORKSPACE_BYTES
 
     def __init__(self, library, path):
-        self.library, self.session = library, cpu_session(path)
+        self.library, self.driver, self.session = library, library.driver, cpu_session(path)
         graph = onnx.load(path, load_external_data=False).graph
         self.inputs = [value.name for value in graph.input]
         self.tensors = {
@@ -49,7 +55,7 @@ class Engine:
         return Context(self, self.library.driver)
 
 
-class Context:
+class Context(OnTheCard):
     def __init__(self, engine, driver):
         self.engine, self.driver, self.addresses, self.has_memory = engine, driver, {}, False
 
@@ -63,7 +69,7 @@ class Context:
         return address % 256 == 0 and self.driver.holds("device", address, size)
 
     def is_stream_capturable(self, stream):
-        return self.engine.library.capturable
+        return self.engine.library.capture != "declines"
 
     def execute_async_v3(self, stream):
         engine, at = self.engine, self.addresses
@@ -75,18 +81,20 @@ class Context:
         }
         if shared != engine.aliases:
             return False
+        if engine.library.capture == "breaks" and self.driver.cuStreamSynchronize(stream)[0]:
+            return False
         binding = engine.session.io_binding()
         for name, (dtype, shape) in engine.tensors.items():
             bind = binding.bind_input if name in engine.inputs else binding.bind_output
             bind(name, "cpu", 0, dtype.type, shape, at[name])
         self.driver.calls["engine launch"] += 1
-        self.driver.enqueue(stream, lambda: engine.session.run_with_iobinding(binding))
+        self.driver.enqueue(stream, partial(engine.session.run_with_iobinding, binding))
         return True
 
 
 class TensorRT:
     def __init__(self, driver, real):
-        self.driver, self.capturable, self.graphs = driver, True, {}  # plan -> its ONNX file
+        self.driver, self.capture, self.graphs = driver, "works", {}  # plan -> its ONNX file
         self.__version__, self.__spec__, self.Logger = real.__version__, real.__spec__, real.Logger
         self.ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
 

@@ -35,6 +35,7 @@ class CudaBackend:
                     folder, manifest.kernels, shared
                 )
                 library += " with decode kernels"
+        shared.keep_values(self._runners)
         programs = manifest.programs
         for graphs in map(frozenset, (programs["enroll"], programs["first"] + programs["next"])):
             self._idle[graphs].append(workspace := self._create(graphs))

@@ -53,13 +53,12 @@ class Device:
 
 
 class Resources:
-    """A stream, and all that one owner takes from the device. `close` gives it all back."""
+    """A stream, and all that one owner takes from the device. `close` undoes it all in reverse."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.call = device, device.call
         self._context = self.call("cuDevicePrimaryCtxRetain", device.handle)
         self._undo = ExitStack()
-        self._kept: list[object] = []
         with self.current():
             self.stream = int(self._take("cuStreamCreate", "cuStreamDestroy", NON_BLOCKING_STREAM))
 
@@ -75,15 +74,18 @@ class Resources:
     def close(self) -> None:
         with self.current():
             self.wait()
-            while self._kept:
-                self._kept.pop()
             self._undo.close()
         self.call("cuDevicePrimaryCtxRelease", self.device.handle)
 
     def keep(self, item: Any) -> Any:
         """Hold a library's object until `close`, so that it outlives what was made from it."""
-        self._kept.append(item)
+        self._undo.callback(lambda _: None, item)
         return item
+
+    def keep_values(self, items: dict[str, Any]) -> dict[str, Any]:
+        """Empty a dictionary at `close`: libraries' destructors need the context to be current."""
+        self._undo.callback(items.clear)
+        return items
 
     def _take(self, create: str, destroy: str, *arguments: Any) -> Any:
         handle = self.call(create, *arguments)

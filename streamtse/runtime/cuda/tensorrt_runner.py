@@ -28,8 +28,11 @@ def load_engines(
     for graph in manifest.graphs:
         engine = runtime.deserialize_cuda_engine((folder / f"{graph}.plan").read_bytes())
         if engine is None:
-            raise BundleError(f"{built} cannot load {graph}.plan on {shared.device.name}. {cure}")
-        runners[graph] = shared.keep(EngineRunner(trt, built, engine, graph))
+            raise BundleError(
+                f"{built} cannot load {graph}.plan on {shared.device.name}. Check that the driver "
+                f"suits it (580 or later for CUDA 13 packages). If it does: {cure}"
+            )
+        runners[graph] = EngineRunner(trt, built, shared.keep(engine), graph)
     return f"{built.library} {built.version}", runners
 
 
@@ -47,15 +50,16 @@ class EngineRunner:
     def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
         # A context for each workspace, because a captured graph holds on to its addresses.
         engine, graph, rtx = self._engine, self._graph, self._rtx
+        size = engine.device_memory_size_v2
+        memory = resources.allocate(size)
         context = resources.keep(engine.create_execution_context(self._config))
         _require(context is not None, f"make a context for {graph}")
-        size = engine.device_memory_size_v2
-        context.set_device_memory(resources.allocate(size), size)
+        context.set_device_memory(memory, size)
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             _require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
         return Bound(
             lambda stream: _require(context.execute_async_v3(stream), f"run {graph}"),
-            # Standard TensorRT has no such query, and can capture any engine of fixed shape.
+            # Standard TensorRT has no such query, so its capture is simply tried.
             lambda: not rtx or context.is_stream_capturable(resources.stream),
         )
 

@@ -1,11 +1,13 @@
 """One stream's buffers on the card. A chunk is one upload, one graph replay and one download."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import CHUNK_INPUTS, CHUNK_OUTPUT, Array, corner
 from streamtse.runtime.cuda.device import Resources
@@ -42,11 +44,12 @@ class DeviceWorkspace:
             pinned[:] = 0
             self._staged = staging.views(pinned)
             self._inputs = pinned[-pinned.ctypes.data % ALIGNMENT :][: Arena(inputs).size]
-            self._bound = {}
+            self._bound: dict[str, Bound] = {}
             for graph, runner in runners.items():
                 shared = manifest.graphs[graph].in_place.items()
                 aliases = {output: self._addresses[cache] for output, cache in shared}
                 self._bound[graph] = runner.bind(self._addresses | aliases, resources)
+            resources.keep_values(self._bound)
         self._replays: dict[tuple[str, ...], Callable[[], None]] = {}
         for program in manifest.programs.values():
             if set(program) <= set(runners):
@@ -62,7 +65,8 @@ class DeviceWorkspace:
         if "top_k" in self._addresses:
             self.write("top_k", np.array([1]))
         self.run(program)
-        with self.resources.current():
+        # An engine may refuse capture. A real fault comes up again in the run below.
+        with self.resources.current(), suppress(BackendError):
             if all(self._bound[graph].capturable() for graph in program):
                 self._replays[program] = self.resources.capture(partial(self._enqueue, program))
         self.run(program)
