@@ -1,5 +1,6 @@
 """`bench-rtf`"""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +21,13 @@ if TYPE_CHECKING:
 @click.option("--bundle", type=Path, help="From export-engines.  [default: export --model]")
 @click.option("--model", help="The model, or a bundle's moved checkpoint.  [default: paper-random]")
 @click.option("--chunk", "sizes", type=int, multiple=True, help="Milliseconds; repeat to sweep.")
-@click.option("--count", type=click.IntRange(1, 1_000_000), default=100, help="Chunks to time.")
+@click.option(
+    "--count",
+    type=click.IntRange(1, 1_000_000),
+    default=100,
+    help="Chunks to time.",
+    show_default=True,
+)
 @click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
@@ -44,6 +51,10 @@ def bench_rtf(
         return
     if bundle and (sizes or no_engines):
         raise SettingError("--chunk and --no-engines start from --model. Leave out --bundle.")
+    if baseline and not importlib.util.find_spec("torch"):
+        raise SettingError(
+            'The baseline needs torch. Add --no-baseline, or pip install ".[export]".'
+        )
     for size in sizes:
         Chunking(size, MAX_CONTEXT_SECONDS)
     from streamtse.bench.rtf import Method
