@@ -158,7 +158,10 @@ def test_gain_recovers_the_level_of_a_lone_voice():
 
 @given(gain_db=st.floats(-20, 20))
 def test_features_do_not_depend_on_gain(gain_db):
-    model, samples = tiny_model(), torch.tensor(MIXTURE[None, np.abs(MIXTURE).argmax() :][:, :8960])
+    model, samples = (
+        tiny_model(),
+        torch.tensor(np.roll(MIXTURE, -np.abs(MIXTURE).argmax())[None, :8960]),
+    )
     louder = model.log_mel(samples * 10 ** (gain_db / 20))
     torch.testing.assert_close(louder, model.log_mel(samples), atol=0.01, rtol=0)
 

@@ -42,6 +42,8 @@ class OnnxBackend:
         # Each session has a thread pool, which must not spin while another session works. ONNX
         # Runtime's one global pool is no way out: it would bind the host program's sessions too.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # TensorRT's Q/DQ pairs are to be run as written, not rewritten for the CPU.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
         options.enable_cpu_mem_arena = graph in self.manifest.programs["next"]
         return open_session(folder, graph, options, "CPUExecutionProvider")
