@@ -65,6 +65,7 @@ def test_lists_as_people_save_them(tmp_path, text):
         ("target,interferer,reference,snr_db\n", "no mixtures"),
         ("target,interferer,reference,snr_db\na,b,c,1,5\n", "Line 2"),
         ("target,interferer,reference,snr_db\n\na,b,c,loud\n", "Line 3"),
+        ("target,interferer,reference,snr_db\na,b,c,1\nTotal,,,1\n", "Line 3"),
     ],
 )
 def test_a_bad_list_names_its_fault(tmp_path, text, cause):

@@ -13,7 +13,7 @@ import pytest
 from support import MIXTURE, VOICE, assert_refused, bench, cli, export, worst_errors
 
 from streamtse import BackendError, BundleError, Extractor, Voice
-from streamtse.export import finish
+from streamtse.export import gpu_build
 from streamtse.export.target import Target, choose_target, local_device
 from streamtse.runtime.cuda.backend import MAX_IDLE_WORKSPACES
 from streamtse.runtime.cuda.device import Device, Resources
@@ -163,8 +163,8 @@ def test_kernels_are_kept_only_if_right_and_faster(
     if faulty:
         del manifest.kernels.launches[4]
     timer = lambda backend: kernel_ms if "kernels" in backend.description else 2  # noqa: E731
-    monkeypatch.setattr(finish, "chunk_ms", timer)
-    finish.choose_kernels(copy, manifest, Extractor(copy).backend, Device(0), said.append)
+    monkeypatch.setattr(gpu_build, "chunk_ms", timer)
+    gpu_build.choose_kernels(copy, manifest, Extractor(copy).backend, Device(0), said.append)
     assert verdict in said[0]
     assert bool(read_manifest(copy).kernels.chosen_on) == (verdict == "kernels: used")
     if verdict == "kernels: used":
@@ -176,7 +176,7 @@ def test_kernels_are_kept_only_if_right_and_faster(
 def test_opset_20_engines_are_rebuilt_and_checked_on_the_card(
     volta, simulated, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(finish, "TIMED_CHUNKS", 1)
+    monkeypatch.setattr(gpu_build, "TIMED_CHUNKS", 1)
     copy = shutil.copytree(volta, tmp_path / "copy")
     result = cli("build-engines", copy)
     assert result.exit_code == 0, result.output
@@ -189,8 +189,24 @@ def test_graphs_for_newer_cards_are_not_built_for_volta(copy):
     assert_refused(cli("build-engines", copy, "--gpu", "sm_70"), "graphs of its own")
 
 
-def test_a_card_makes_fp16_engines_the_default(simulated):
-    assert choose_target(None, None, None) == Target("tensorrt", "sm89", "fp16")
+def test_with_a_card_a_bare_export_builds_checks_and_tunes_engines(
+    engines, simulated, tmp_path, monkeypatch
+):
+    def already_traced(model, name, chunking, target, plan, folder):
+        assert target == Target("tensorrt", "sm89", "fp16")
+        unbuilt = shutil.ignore_patterns("*.plan", "*.cubin", "expected.npz")
+        shutil.copytree(engines, folder, ignore=unbuilt, dirs_exist_ok=True)
+        return read_manifest(engines)
+
+    monkeypatch.setattr("streamtse.export.bundle._write_graphs", already_traced)
+    monkeypatch.setattr(gpu_build, "TIMED_CHUNKS", 1)
+    result = export("--model", "tiny-random", "--chunk", 160, "-o", tmp_path / "b")
+    for part in ("on Simulated GPU, CUDA graph replay", "whole chunks", "A chunk takes"):
+        assert part in result.stdout
+    assert Extractor(tmp_path / "b").extract(SHORT, VOICE).any()
+
+
+def test_options_override_the_card(simulated):
     assert choose_target(None, "none", None) == Target("onnx", None, "int8")
     assert choose_target(None, "8.6", "int8") == Target("tensorrt", "sm86", "int8")
 

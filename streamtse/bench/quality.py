@@ -63,12 +63,13 @@ def read_cases(path: Path) -> list[Case]:
 def _case(path: Path, line: int, header: list[str], row: list[str]) -> Case:
     try:
         cells = dict(zip(header, map(str.strip, row), strict=True))
-        snr_db = float(cells["snr_db"].replace(",", "."))
+        named = all(cells[name] for name in FILE_COLUMNS)
+        snr_db = float(cells["snr_db"].replace(",", ".")) if named else math.nan
     except ValueError:
         snr_db = math.nan
     if not abs(snr_db) <= MAX_SNR_DB:
         raise SettingError(
-            f"Line {line} of {path} is {row}. Give it {len(header)} cells, with snr_db a number "
+            f"Line {line} of {path} is {row}. Give it {len(header)} cells: three files, and snr_db "
             f"from -{MAX_SNR_DB} to {MAX_SNR_DB}."
         )
     target, interferer, reference = (path.parent / cells[name] for name in FILE_COLUMNS)

@@ -47,7 +47,7 @@ def export_engines(
 @click.option("--gpu", help="An architecture such as sm89.  [default: the local card]")
 def build_engines(bundle: Path, gpu: str | None) -> None:
     """Rebuild BUNDLE's TensorRT engines and kernels from its graphs. Needs no PyTorch."""
-    from streamtse.export.finish import rebuild
+    from streamtse.export.gpu_build import rebuild
     from streamtse.export.target import parse_gpu
 
     rebuild(bundle, gpu and parse_gpu(gpu), click.echo)

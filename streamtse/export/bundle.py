@@ -9,7 +9,7 @@ from tqdm import tqdm
 from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking
 from streamtse.export.engine_builder import choose_library
-from streamtse.export.finish import Say, build_for, choose_kernels, device_for
+from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
 from streamtse.export.interface import describe
 from streamtse.export.lowering import lower
 from streamtse.export.parity import compare

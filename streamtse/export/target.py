@@ -45,7 +45,8 @@ def local_device() -> Device | None:
 def choose_target(backend: str | None, gpu: str | None, precision: str | None) -> Target:
     """Fill in what was left out. A GPU is the default where one and its libraries are at hand."""
     has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
-    if gpu is None and backend == "tensorrt":
+    only_tensorrt = has_tensorrt and not importlib.util.find_spec("onnxruntime")
+    if gpu is None and (backend == "tensorrt" or (backend is None and only_tensorrt)):
         try:
             gpu = Device(0).architecture
         except BackendError as error:
