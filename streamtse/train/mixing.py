@@ -1,5 +1,6 @@
 """Dynamic mixing: two-speaker batches in which each voice is the target once."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from streamtse.train.corpus import Corpus
 SPEEDS = (1.0, 0.95, 1.05, 0.9, 1.1, 0.85, 1.15)
 MIN_REFERENCE_SECONDS = 1.0
 MAX_GAIN_DB = 3.5  # of each voice
-RIPPLE_DB = 1.0
+# A real reference comes from another day, with another microphone and a slightly different pitch.
+VOICE_RIPPLE_DB, REFERENCE_RIPPLE_DB = 1.5, 3.5
+REFERENCE_DRIFTS = (1.0, 0.97, 1.03, 0.94, 1.06)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Mixer:
         self.device = corpus.samples.device
         self.generator = torch.Generator(self.device).manual_seed(seed)
         self.speeds = SPEEDS if self.augment else SPEEDS[:1]
+        self._drifts = itertools.cycle(REFERENCE_DRIFTS if self.augment else [1.0])
         self._speed_values = torch.tensor(self.speeds, device=self.device)
 
     def batch(self, size: int, samples: int, reference_frames: int) -> Batch:
@@ -58,6 +62,8 @@ class Mixer:
         speed = torch.arange(size, device=self.device) % len(self.speeds)
         rate, tape = self._speed_values[speed], self.corpus.lengths[speakers]
         spare = tape - samples * rate
+        drift = next(self._drifts)
+        rate = rate * drift
         short = self._uniform(size, MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, reference_frames)
         frames = torch.where(
             self._chance(size, self.shares.short_reference), short, reference_frames
@@ -68,17 +74,17 @@ class Mixer:
         padded = reference_frames * MEL_HOP
         order = torch.randperm(size, generator=self.generator, device=self.device)
         voices = self._play(speakers, start, samples)[order]
-        reference = self._play(speakers, reference_end - padded * rate, padded)[order]
+        reference = self._play(speakers, reference_end - padded * rate, padded, drift)[order]
         speakers, speed, frames = speakers[order], speed[order], frames[order]
 
         if self.augment:
             narrow = self._chance(size, self.shares.narrowband / 2)
             narrow = narrow | narrow.flip(0)
-            voices = self._colour(voices, RIPPLE_DB, narrow) * self._turns(size, samples)
+            voices = self._colour(voices, VOICE_RIPPLE_DB, narrow) * self._turns(size, samples)
             narrow = (narrow & self._chance(size, 0.5)) | self._chance(
                 size, self.shares.narrowband / 2
             )
-            reference = self._colour(reference, RIPPLE_DB, narrow)
+            reference = self._colour(reference, REFERENCE_RIPPLE_DB, narrow)
             reference = reference + self._noise(reference)
         real = torch.arange(padded, 0, -1, device=self.device) <= frames[:, None] * MEL_HOP
         mixture, target = self._mix(voices, speakers)
@@ -95,10 +101,10 @@ class Mixer:
         gain = self._gain(size, -25, 10)
         return (mixture + self._noise(mixture)) * gain, target * gain
 
-    def _play(self, speakers: Tensor, offsets: Tensor, samples: int) -> Tensor:
+    def _play(self, speakers: Tensor, offsets: Tensor, samples: int, drift: float = 1.0) -> Tensor:
         played = torch.empty(len(speakers), samples, device=self.device)
         for first, speed in enumerate(self.speeds[: len(speakers)]):
-            rows = slice(first, None, len(self.speeds))
+            rows, speed = slice(first, None, len(self.speeds)), speed * drift
             cut = self.corpus.cut(speakers[rows], offsets[rows].long(), round(samples * speed))
             played[rows] = torch.fft.irfft(torch.fft.rfft(cut), samples) / speed
         return played
