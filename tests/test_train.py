@@ -58,6 +58,14 @@ def test_training_writes_a_checkpoint_and_resumes(train, tmp_path):
     assert_refused(train("--batch-size", 4), "another recipe")
 
 
+def test_training_can_start_from_a_checkpoint(train):
+    assert_refused(train(recipe=RECIPE + 'start_from = "tiny-random"'), "not a model of preset")
+    assert train(recipe=RECIPE + 'start_from = "starter"').exit_code == 0
+    before, after = (load_model(name).state_dict() for name in ("starter", "run/model.safetensors"))
+    for name in before:
+        torch.testing.assert_close(after[name], before[name], atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

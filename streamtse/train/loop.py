@@ -13,7 +13,8 @@ from tqdm import tqdm
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, CheckpointError, SettingError
 from streamtse.files import staged
-from streamtse.model.checkpoint import random_model, save_checkpoint
+from streamtse.model.checkpoint import load_model, random_model, save_checkpoint
+from streamtse.model.startse import StarTSE
 from streamtse.train.corpus import Corpus, read_tapes
 from streamtse.train.mixing import Batch, Mixer, Shares, tape_needed
 from streamtse.train.muon import Muon
@@ -29,15 +30,17 @@ SET_BATCHES = 8  # for validation, and for fitting the codebooks
 class Trainer:
     def __init__(self, recipe: Recipe, speech: Path, folder: Path, device: torch.device) -> None:
         self.recipe, self.folder = recipe, folder
+        model = _first_model(recipe)
         self.step, self.seconds, self.best_error_db = 0, 0.0, float("inf")
         training, held_out = _split(recipe, speech, device)
         self.mixer = Mixer(training, recipe.seed, Shares(**recipe.shares))
         self.validation = self._set(Mixer(held_out, recipe.seed, None))
-        model = random_model(recipe.config, recipe.seed)
         self.objective = Objective(model, len(training.lengths)).to(device)
         self.optimisers = _optimisers(self.objective, recipe)
         if (folder / "state.pt").exists():
             self._resume()
+        elif recipe.start_from:
+            self.objective.fit_speakers(training)
         else:
             self.objective.fit_codebooks(self._set(self.mixer))
 
@@ -112,6 +115,17 @@ class Trainer:
             ) from error
         self.step, self.seconds, self.best_error_db = state["progress"]
         self.mixer.generator.manual_seed(self.recipe.seed + self.step)
+
+
+def _first_model(recipe: Recipe) -> StarTSE:
+    if not recipe.start_from:
+        return random_model(recipe.config, recipe.seed)
+    model = load_model(recipe.start_from)
+    if model.config != recipe.config:
+        raise SettingError(
+            f"{recipe.start_from} is not a model of preset {recipe.preset}. Start from one that is."
+        )
+    return model
 
 
 def _split(recipe: Recipe, speech: Path, device: torch.device) -> tuple[Corpus, Corpus]:

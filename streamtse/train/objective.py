@@ -4,18 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import Chunking
+from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.codebooks import nearest
 from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec
 from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, power
 from streamtse.model.startse import StarTSE
+from streamtse.train.corpus import Corpus
 from streamtse.train.mixing import SPEEDS, Batch
 
 LOSS_WEIGHTS = {"error_db": 1.0, "filter": 10.0, "tokens": 0.5, "speaker": 1.0}
 # Errors this far below the target, or below the mixture where there is none, are good enough.
 ENOUGH, ENOUGH_WHEN_ABSENT = 1e-3, 1e-2
 ABSENT_WEIGHT = 0.5
-SPEAKER_SHARPNESS = 16.0
+SPEAKER_SHARPNESS, SPEAKER_SPREAD = 16.0, 0.02
 K_MEANS_ROUNDS = 20
 
 
@@ -31,7 +32,9 @@ class Objective(nn.Module):
         assert isinstance(model.codec, EnvelopeCodec)
         self.model, self._codecs = model, (model.codec,)
         # A class is a speaker's vector plus a speed's, so each example teaches many classes.
-        self.speakers = nn.Parameter(0.02 * torch.randn(speakers, 1, model.config.dimension))
+        self.speakers = nn.Parameter(
+            SPEAKER_SPREAD * torch.randn(speakers, 1, model.config.dimension)
+        )
         self.speeds = nn.Parameter(0.005 * torch.randn(len(SPEEDS), model.config.dimension))
 
     @property
@@ -57,6 +60,16 @@ class Objective(nn.Module):
                 members = F.one_hot(nearest(residual, entries), len(entries)).float()
                 entries.copy_((members.T @ residual + entries) / (members.sum(0)[:, None] + 1))
             residual = residual - entries[nearest(residual, entries)]
+
+    @torch.no_grad()
+    def fit_speakers(self, corpus: Corpus) -> None:
+        """Start each class at its speaker's voice, so that a trained model is not torn up."""
+        frames, voices = self.model.config.reference_frames, []
+        for speakers in torch.arange(len(self.speakers), device=self.speakers.device).split(32):
+            reference = corpus.cut(speakers, torch.zeros_like(speakers), frames * MEL_HOP)
+            features = self.model.log_mel(reference)
+            voices.append(self.model.enroll(features, torch.full_like(speakers, frames)).voice)
+        self.speakers.copy_(SPEAKER_SPREAD * torch.cat(voices)[:, None])  # type: ignore[arg-type]
 
     def forward(self, batch: Batch, chunking: Chunking) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the loss, and its terms for the log."""

@@ -28,6 +28,7 @@ class Recipe:
     speaker_weights: dict[str, float] = field(default_factory=dict)
     shares: dict[str, float] = field(default_factory=dict)
     seed: int = 0
+    start_from: str | None = None
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS or self.config.codec != "envelope":
