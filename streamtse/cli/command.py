@@ -10,7 +10,7 @@ from streamtse.errors import StreamTSEError
 
 EXTRAS = {
     "onnxruntime": "cpu",
-    **dict.fromkeys(["torch", "onnx", "onnx_ir", "onnxscript", "safetensors"], "export"),
+    **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
     **dict.fromkeys(["fast_bss_eval", "matplotlib"], "eval"),
 }
 

@@ -67,12 +67,8 @@ def _write_graphs(
         bar := tqdm(manifest.graphs.items(), "Exporting", unit="graph", disable=None)
     ):
         bar.set_postfix_str(graph)
-        inputs = {
-            name: torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype))
-            for name, tensor in manifest.buffers([graph]).items()
-            if name in spec.inputs
-        }
-        weights.save(trace(steps, graph, inputs, outputs[graph], target.opset), graph)
+        inputs = {name: manifest.tensors[name] for name in spec.inputs}
+        weights.save(trace(getattr(steps, graph), inputs, outputs[graph], target.opset), graph)
     has_kernels = selm_step.supports(model, plan.formats)
     return dataclasses.replace(
         manifest,

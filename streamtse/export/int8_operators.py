@@ -66,7 +66,7 @@ class Int8Upsample(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = F.pad(x.mT, (0, 0, 1, 1))
         y = self.linear(torch.cat([x[:, 1:], x[:, :-1]], 2))
-        return y.reshape(len(y), -1, self.outputs).mT
+        return y.reshape(y.shape[0], -1, self.outputs).mT
 
 
 class Int8Lstm(FusedLstm):

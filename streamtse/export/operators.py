@@ -1,5 +1,6 @@
 """Modules that trace to the ONNX operators we want. They are for tracing only, not for running."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,14 +13,22 @@ from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Heads, position_bias
 
 
+@torch.library.custom_op("streamtse::onnx", mutates_args=())
+def _onnx(
+    name: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, shape: Sequence[int],
+    attributes: str,
+) -> Tensor:  # fmt: skip
+    raise NotImplementedError(f"{name} can be traced, but not run.")
+
+
+_onnx.register_fake(lambda name, inputs, dtype, shape, attributes: torch.empty(shape, dtype=dtype))
+
+
 def operator(
     name: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, shape: Sequence[int],
     **attributes: Any,
 ) -> Tensor:  # fmt: skip
-    version = 1 if "::" in name else None
-    return torch.onnx.ops.symbolic(
-        name, inputs, attributes, dtype=dtype, shape=list(shape), version=version
-    )
+    return _onnx(name, list(inputs), dtype, list(shape), json.dumps(attributes))
 
 
 def tensor_scatter(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
@@ -49,8 +58,8 @@ class TimeNorm(nn.Module):
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.reshape(len(x), 1, -1)
-        inputs = (flat, x.new_ones(1), x.new_zeros(1))
+        flat = x.flatten(1)[:, None]
+        inputs = (flat, torch.ones(1), torch.zeros(1))
         flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
         return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
 

@@ -1,72 +1,67 @@
-"""Traces one of the model's steps to an ONNX graph."""
+"""Traces one of the model's steps to an ONNX graph.
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+PyTorch records the operators and `translations` writes each one out. `torch.onnx.export` would do
+both, but takes ten times as long over these graphs, and users wait for it on their first run.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import onnx_ir as ir
-import onnx_ir.passes.common as passes
-import onnxscript.optimizer
 import torch
-from torch import Tensor, nn
+from torch import SymInt, Tensor, fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from streamtse.export.graph import Graph, Traced, is_fixed
+from streamtse.export.translations import TRANSLATIONS
 from streamtse.model.ring import Tensors
-from streamtse.model.steps import Steps
+from streamtse.runtime.manifest import TensorSpec
 
-# Large enough to fold position tables and transposed weights into constants.
-FOLD_LIMIT = 1 << 24
-
-
-class _Graph(nn.Module):
-    def __init__(self, steps: Steps, name: str, inputs: list[str]) -> None:
-        super().__init__()
-        self.steps, self.name, self.inputs = steps, name, inputs
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        state = dict(zip(self.inputs, tensors, strict=True))
-        return tuple(getattr(self.steps, self.name)(state).values())
+# An expanded constant would be stored once for every head of every layer.
+NEVER_FOLDED = ("expand", "expand_as", "onnx")
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter's notes are about its own internals; parity is checked afterwards."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+def trace(
+    step: Callable[[Tensors], Tensors], inputs: Mapping[str, TensorSpec], outputs: list[str],
+    opset: int,
+) -> ir.Model:  # fmt: skip
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        examples = [torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs.values()]
+        recorded = make_fx(
+            lambda *tensors: list(step(dict(zip(inputs, tensors, strict=True))).values()),
+            pre_dispatch=True,
+        )(*examples)
+    graph = Graph(opset)
+    with torch.no_grad():
+        results = _Translator(recorded, graph).run(*map(graph.input, inputs, examples))
+    for name, result in zip(outputs, results, strict=True):
+        graph.output(name, result)
+    return graph.model()
 
 
-def trace(steps: Steps, name: str, inputs: Tensors, outputs: list[str], opset: int) -> ir.Model:
-    graph = _Graph(steps, name, list(inputs)).eval()
-    with _quiet():
-        program = torch.onnx.export(
-            graph,
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=outputs,
-            opset_version=opset,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
-        assert program is not None
-        model = program.model
-        onnxscript.optimizer.optimize_ir(
-            model,
-            input_size_limit=FOLD_LIMIT,
-            output_size_limit=FOLD_LIMIT,
-            # A folded Expand would be stored once for every head of every layer.
-            should_fold=lambda node: False if node.op_type == "Expand" else None,
-        )
-    # Folding gives each layer its own copy of the masks and distances.
-    passes.DeduplicateHashedInitializersPass()(model)
-    passes.CommonSubexpressionEliminationPass()(model)
-    # Stack traces hold the paths of the machine that exported.
-    for item in (model.graph, *model.graph):
-        item.metadata_props.clear()
-    return model
+class _Translator(fx.Interpreter):
+    """Runs what is constant, and adds the rest to the graph."""
+
+    def __init__(self, recorded: fx.GraphModule, graph: Graph) -> None:
+        super().__init__(recorded)
+        self._target = graph
+
+    def run_node(self, n: fx.Node) -> Any:
+        example = n.meta.get("val")
+        if isinstance(example, SymInt | int):
+            return int(example) if is_fixed(example) else example
+        if n.op != "call_function" or n.target is operator.getitem:
+            return super().run_node(n)
+        arguments, keywords = self.fetch_args_kwargs_from_env(n)
+        name, leaves = n.target.__name__.split(".")[0], []  # type: ignore[union-attr]
+        fx.node.map_aggregate(arguments, leaves.append)
+        if name not in NEVER_FOLDED and not any(isinstance(x, Traced | SymInt) for x in leaves):
+            return super().run_node(n)
+        if name not in TRANSLATIONS:
+            raise NotImplementedError(f"{n.target} has no entry in export/translations.py")
+        result = TRANSLATIONS[name](self._target, example, *arguments, **keywords)
+        if isinstance(example, Tensor):
+            return Graph.typed(result, example) if isinstance(result, ir.Value) else result
+        return list(map(Graph.typed, result, example))

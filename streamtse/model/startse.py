@@ -92,12 +92,12 @@ class StarTSE(nn.Module):
         voice = self.voice_vector.pool(encoded, present) if self.voice_vector else None
 
         kept = encoded[:, -self.config.prefix_frames :]
-        x = torch.cat([kept, self.separator.expand(len(kept), 1, -1)], 1)
+        x = torch.cat([kept, self.separator.expand(kept.shape[0], 1, -1)], 1)
         places, dimension = x.shape[1:]
         length = (frames + 1).clamp(max=places)
         empty = (places - length)[:, None]
         position = (torch.arange(places, device=x.device) - empty).clamp(min=0)
-        absolute = sinusoids(range(places), dimension, x.device)[position]
+        absolute = F.embedding(position, sinusoids(range(places), dimension, x.device))
 
         def prefix(stack: Stack, x: Tensor, causal: bool) -> Prefix:
             memory = WholeSequence(Layout(places, causal=causal), x, padding=empty)
