@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from streamtse.errors import SettingError
 
@@ -12,6 +13,9 @@ CODEC_HOP = 640
 GRID_MS = 80
 MAX_CHUNK_MS = 4_000
 MAX_CONTEXT_SECONDS = 60
+GRID_SAMPLES = GRID_MS * SAMPLE_RATE // 1000
+# Offline: LauraTSE's longest training mixture, its longest output, and what two segments share.
+SEGMENT_SECONDS, OFFLINE_CONTEXT_SECONDS, OVERLAP_SECONDS = 15, 30, 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Chunking:
                 f"({self.chunk_ms / 1000:g} s) to {MAX_CONTEXT_SECONDS} s."
             )
 
+    def __str__(self) -> str:
+        return f"in {self.chunk_ms} ms chunks"
+
     @property
     def samples(self) -> int:
         return self.chunk_ms * SAMPLE_RATE // 1000
@@ -50,6 +57,51 @@ class Chunking:
     def blocks(self) -> int:
         """Chunks in the ring, the current one included."""
         return round(self.context_seconds * 1000) // self.chunk_ms
+
+    @property
+    def context_samples(self) -> int:
+        return self.blocks * self.samples
+
+
+@dataclass(frozen=True)
+class Offline:
+    """How a recording is cut up for a model that reads each segment whole."""
+
+    context_seconds: float  # the longest mixture, and reference, that one pass can read
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.context_seconds <= MAX_CONTEXT_SECONDS:
+            raise SettingError(
+                f"The context is {self.context_seconds:g} s. Choose 1 to {MAX_CONTEXT_SECONDS} s."
+            )
+
+    def __str__(self) -> str:
+        return "offline"
+
+    @property
+    def context_samples(self) -> int:
+        return _on_grid(self.context_seconds * SAMPLE_RATE)
+
+    @property
+    def segment_samples(self) -> int:
+        return min(self.context_samples, _on_grid(SEGMENT_SECONDS * SAMPLE_RATE))
+
+    @property
+    def overlap_samples(self) -> int:
+        return _on_grid(min(OVERLAP_SECONDS * SAMPLE_RATE, self.segment_samples / 4))
+
+
+class Stretch(NamedTuple):
+    """An axis whose length is `scale` times a named size, plus `extra`."""
+
+    axis: int
+    size: str
+    scale: int = 1
+    extra: int = 0
+
+
+def _on_grid(samples: float) -> int:
+    return round(samples) // GRID_SAMPLES * GRID_SAMPLES
 
 
 def frames_covering(samples: int) -> int:

@@ -13,14 +13,14 @@ from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
 from streamtse.export.lowering import narrowed_for_gpu
 from streamtse.export.parity import compare
-from streamtse.model.steps import Steps
+from streamtse.model.families import steps_for
 
 CHUNKING = Chunking(160, 0.32)
 
 
 def fp16_passes(model, plan):
     """In PyTorch, whose FP16 really overflows. ONNX Runtime's CPU provider widens it."""
-    backend = TorchBackend(Steps(narrowed_for_gpu(model, plan), CHUNKING), "fp16")
+    backend = TorchBackend(steps_for(narrowed_for_gpu(model, plan), CHUNKING), "fp16")
     try:
         return compare(model, backend).passed
     except BackendError:  # the output was not finite

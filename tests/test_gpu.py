@@ -15,7 +15,7 @@ from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity import compare
 from streamtse.export.target import local_device
-from streamtse.model.steps import Steps
+from streamtse.model.families import steps_for
 from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
 
@@ -67,7 +67,7 @@ def test_pytorch_backends_match_the_whole_sequence(mode, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     chunking, device = Chunking(160, 0.5), torch.device("cuda", 0)
     if mode == "eager":
-        backend = TorchBackend(Steps(tiny_model().to(device), chunking))
+        backend = TorchBackend(steps_for(tiny_model().to(device), chunking))
     else:
         backend = TorchBackend.tuned(tiny_model(), chunking, device, kernels=mode == "kernels")
     compare(tiny_model(), backend, (MIXTURE, REFERENCE)).require_pass()

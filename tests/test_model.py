@@ -15,7 +15,7 @@ from streamtse.model.config import StackConfig
 from streamtse.model.layout import Layout
 from streamtse.model.level import limit, matching_gain
 from streamtse.model.sampling import sample
-from streamtse.model.steps import Steps
+from streamtse.model.families import steps_for
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
 STARTER_LIKE = {"codec": "envelope", "voice_vector": True, "selm": CONVOLVING, "arlm": CONVOLVING}
@@ -54,7 +54,7 @@ def test_cached_steps_equal_the_whole_sequence(chunk_ms, context, changes, monke
     # Far enough for the position to fold back too.
     monkeypatch.setattr("streamtse.export.parity.CHUNKS_AFTER_WRAP", 8)
     model = tiny_model(**changes)
-    backend = TorchBackend(Steps(model, Chunking(chunk_ms, context)))
+    backend = TorchBackend(steps_for(model, Chunking(chunk_ms, context)))
     compare(model, backend, (MIXTURE, REFERENCE[:20_000])).require_pass()
 
 
@@ -76,7 +76,7 @@ def run_slots(steps, references, chunks, active):
 @pytest.mark.parametrize("changes", [{}, STARTER_LIKE])
 @torch.inference_mode()
 def test_slots_are_independent_and_may_sit_chunks_out(changes):
-    steps = Steps(tiny_model(**changes), Chunking(160, 0.4))
+    steps = steps_for(tiny_model(**changes), Chunking(160, 0.4))
     generator = torch.Generator().manual_seed(0)
     references = torch.randn(2, 94 * 256, generator=generator)
     chunks = torch.randn(8, 2, 2560, generator=generator)
@@ -108,7 +108,7 @@ def test_full_history_runs_in_pytorch_only():
     assert torch.equal(one[:, :second_border], full[:, :second_border])
     assert not torch.allclose(one[:, second_border:], full[:, second_border:], atol=1e-4)
     with pytest.raises(SettingError, match="full history"):
-        Steps(tiny_model(history="full"), chunking)
+        steps_for(tiny_model(history="full"), chunking)
 
 
 class Tone(torch.nn.Module):

@@ -6,10 +6,10 @@ import torch
 
 from streamtse.bench.timing import Timing, time_backend
 from streamtse.bench.torch_backend import TorchBackend
-from streamtse.chunking import Chunking
+from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
-from streamtse.model.startse import StarTSE
-from streamtse.model.steps import Steps
+from streamtse.model.families import steps_for
+from streamtse.model.network import Network
 from streamtse.runtime.backends.choice import thread_count
 from streamtse.runtime.cuda.device import Device
 
@@ -31,18 +31,22 @@ def torch_device(card: Device | None) -> torch.device:
     return torch.device("cuda", card.index) if card else torch.device("cpu")
 
 
-def with_kernels(model: StarTSE, chunking: Chunking, card: Device) -> TorchBackend:
+def with_kernels(model: Network, chunking: Chunking | Offline, card: Device) -> TorchBackend:
     return TorchBackend.tuned(model, chunking, torch_device(card), kernels=True)
 
 
 def time_baselines(
-    model: StarTSE, chunking: Chunking, card: Device | None, chunks: int, threads: int | None
+    model: Network,
+    chunking: Chunking | Offline,
+    card: Device | None,
+    chunks: int,
+    threads: int | None,
 ) -> dict[str, Timing]:
     torch.set_num_threads(thread_count(threads))
     device = torch_device(card)
-    eager = TorchBackend(Steps(copy.deepcopy(model).to(device), chunking))
+    eager = TorchBackend(steps_for(copy.deepcopy(model).to(device), chunking))
     timings = {"PyTorch eager": time_backend(eager, chunks)}
-    if card:
+    if card and not eager.manifest.sizes:  # a CUDA graph needs fixed shapes
         with torch.cuda.device(device):
             captured = TorchBackend.tuned(model, chunking, device, kernels=False)
             timings["PyTorch CUDA graphs"] = time_backend(captured, chunks)

@@ -14,13 +14,13 @@ class Result(NamedTuple):
     source: str
     hardware: str
     model: str
-    chunk_ms: int
+    chunk: str
     rtf: float
     times_eager: float | None = None
 
 
 PAPER = [
-    Result("StarTSE paper, Table IV", card, "StarTSE", 560, rtf)
+    Result("StarTSE paper, Table IV", card, "StarTSE", "560 ms", rtf)
     for card, rtf in (("NVIDIA V100", 0.433), ("NVIDIA RTX 4090", 0.248), ("NVIDIA L40S", 0.182))
 ]
 
@@ -33,7 +33,7 @@ def read_results(path: Path) -> list[Result]:
                 path.name,
                 str(run["hardware"]),
                 f"{run['model']}, {run['precision']}",
-                int(run["chunk_ms"]),
+                f"{int(run['chunk_ms'])} ms" if run["chunk_ms"] else "offline",
                 float(run["runtime"]["rtf"]),
                 run["speedups"].get("PyTorch eager"),
             )
@@ -46,7 +46,7 @@ def read_results(path: Path) -> list[Result]:
 
 
 def table(results: list[Result]) -> str:
-    headers = ["Source", "Hardware", "Model", "Chunk, ms", "RTF", "Times eager"]
+    headers = ["Source", "Hardware", "Model", "Chunk", "RTF", "Times eager"]
     return tabulate(results, headers, floatfmt=["", "", "", "", ".4f", ".1f"], missingval="-")
 
 
@@ -60,7 +60,7 @@ def plot(results: list[Result], path: Path) -> None:
     colours = ["0.7" if result in PAPER else "C0" for result in results]
     bars = axes.barh(rows, [result.rtf for result in results], color=colours)
     axes.bar_label(bars, fmt="%.3g", padding=3)
-    labels = [f"{r.hardware}\n{r.model}, {r.chunk_ms} ms" for r in results]
+    labels = [f"{r.hardware}\n{r.model}, {r.chunk}" for r in results]
     axes.set_yticks(rows, labels, parse_math=False)
     axes.set_xlabel("Real-time factor; lower is faster. Grey is the paper's Table IV.")
     axes.margins(x=0.1)

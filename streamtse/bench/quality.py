@@ -1,6 +1,5 @@
 """SI-SDR improvement on a list of two-speaker mixtures."""
 
-import csv
 import math
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from streamtse.audio import read_model_rate, read_voice
 from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.samples import Samples
+from streamtse.tables import read_table
 
 FILE_COLUMNS = ("target", "interferer", "reference")
 MAX_SNR_DB = 100
@@ -41,35 +41,18 @@ def mix(target: Samples, interferer: Samples, snr_db: float) -> tuple[Samples, S
 
 def read_cases(path: Path) -> list[Case]:
     """Read a CSV whose paths are relative to itself."""
-    expected = "Give a UTF-8 CSV whose header names target, interferer, reference and snr_db."
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeError as error:
-        raise SettingError(f"{path} is not UTF-8 text. {expected}") from error
-    for number, line in enumerate(lines):
-        for separator in ",;\t":
-            header = [
-                cell.strip().lower() for cell in next(csv.reader([line], delimiter=separator), [])
-            ]
-            if {*FILE_COLUMNS, "snr_db"} <= set(header):
-                rows = enumerate(csv.reader(lines[number + 1 :], delimiter=separator), number + 2)
-                cases = [_case(path, n, header, row) for n, row in rows if "".join(row).strip()]
-                if not cases:
-                    raise SettingError(f"{path} lists no mixtures. Add a row for each.")
-                return cases
-    raise SettingError(f"{path} has no header line. {expected}")
+    return [_case(path, *row) for row in read_table(path, (*FILE_COLUMNS, "snr_db"))]
 
 
-def _case(path: Path, line: int, header: list[str], row: list[str]) -> Case:
+def _case(path: Path, line: int, cells: dict[str, str]) -> Case:
     try:
-        cells = dict(zip(header, map(str.strip, row), strict=True))
         named = all(cells[name] for name in FILE_COLUMNS)
         snr_db = float(cells["snr_db"].replace(",", ".")) if named else math.nan
     except ValueError:
         snr_db = math.nan
     if not abs(snr_db) <= MAX_SNR_DB:
         raise SettingError(
-            f"Line {line} of {path} is {row}. Give it {len(header)} cells: three files, and snr_db "
+            f"Line {line} of {path} is {list(cells.values())}. Give it three files, and snr_db "
             f"from -{MAX_SNR_DB} to {MAX_SNR_DB}."
         )
     target, interferer, reference = (path.parent / cells[name] for name in FILE_COLUMNS)

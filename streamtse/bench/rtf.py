@@ -10,7 +10,7 @@ from typing import Any
 import cpuinfo
 from tabulate import tabulate
 
-from streamtse.bench.timing import Timing, time_backend
+from streamtse.bench.timing import OFFLINE_MS, Timing, time_backend
 from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.cuda.backend import CudaBackend
 from streamtse.runtime.cuda.device import Device
@@ -20,7 +20,7 @@ from streamtse.runtime.cuda.device import Device
 class Benchmark:
     model: str
     precision: str
-    chunk_ms: int
+    chunk_ms: int | None
     context_seconds: float
     chunks: int
     paced: bool
@@ -51,10 +51,15 @@ class Benchmark:
         ]
         rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
         align = ["left"] + ["right"] * len(timings)
+        timed = (
+            f"{self.chunk_ms} ms chunks, {self.context_seconds:g} s context; {self.chunks} chunks "
+            "timed with the context full"
+            if self.chunk_ms
+            else f"offline; {self.chunks} recordings of {OFFLINE_MS / 1000:g} s timed as chunks, "
+            "each with its enrolment"
+        )
         return "\n".join([
-            f"Model: {self.model}, {self.precision}, {self.chunk_ms} ms chunks, "
-            f"{self.context_seconds:g} s context; {self.chunks} chunks timed with the ring full"
-            + ", paced at real time" * self.paced,
+            f"Model: {self.model}, {self.precision}, {timed}" + ", paced at real time" * self.paced,
             f"Hardware: {self.hardware}",
             *(f"{name}: {timing.backend}" for name, timing in timings.items()),
             "",
@@ -67,15 +72,19 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Method:
-    chunks: int
+    chunks: int | None
     paced: bool
     threads: int | None
     baseline: bool
 
+    def count(self, offline: bool) -> int:
+        return self.chunks or (5 if offline else 100)
+
 
 def benchmark(backend: Backend, method: Method, model: str | None = None) -> Benchmark:
     manifest = backend.manifest
-    runtime = time_backend(backend, method.chunks, method.paced)
+    count = method.count(offline=not manifest.chunk_ms)
+    runtime = time_backend(backend, count, method.paced)
     # Read before PyTorch is imported, so that it is the runtime's own.
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes *= 1 if sys.platform == "darwin" else 1024
@@ -86,24 +95,25 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
         from streamtse.export.source import source_model
 
         source = source_model(manifest, model)
-        baselines = time_baselines(source, manifest.chunking, card, method.chunks, method.threads)
+        baselines = time_baselines(source, manifest.cut, card, count, method.threads)
     return Benchmark(
         manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
-        method.chunks, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines,
+        count, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines,
     )  # fmt: skip
 
 
-def benchmark_without_engines(model: str, chunk_ms: int, method: Method) -> Benchmark:
+def benchmark_without_engines(model: str, chunk_ms: int | None, method: Method) -> Benchmark:
     """For a GPU with no TensorRT: PyTorch's CUDA graphs with our kernels stand in for a bundle."""
     from streamtse.bench.baselines import time_baselines, with_kernels
     from streamtse.model.checkpoint import load_model
 
     card, source = Device(0), load_model(model)
     chunking = source.config.chunking(chunk_ms)
-    runtime = time_backend(with_kernels(source, chunking, card), method.chunks, method.paced)
-    baselines = time_baselines(source, chunking, card, method.chunks, method.threads)
+    count = method.count(offline=not chunk_ms)
+    runtime = time_backend(with_kernels(source, chunking, card), count, method.paced)
+    baselines = time_baselines(source, chunking, card, count, method.threads)
     return Benchmark(
-        model, "fp16", chunk_ms, chunking.context_seconds, method.chunks, method.paced,
+        model, "fp16", chunk_ms, chunking.context_seconds, count, method.paced,
         _hardware(card), None, runtime, baselines,
     )  # fmt: skip
 

@@ -9,13 +9,16 @@ import numpy as np
 from tqdm import tqdm
 
 from streamtse.calibration.voices import synthetic_case
+from streamtse.chunking import SAMPLE_RATE
 from streamtse.runtime.backends.base import Backend, Workspace
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.voice import KEPT_SECONDS, Voice
 
 ENROLMENTS = 3
 STAGE_CHUNKS = 10
 DISTINCT_CHUNKS = 64
+OFFLINE_MS = 5_000
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,15 @@ class Timing:
 
 
 def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
-    """`paced` hands each chunk over when it would arrive live, and counts time from then."""
-    chunking = backend.manifest.chunking
-    mixture, reference = synthetic_case(DISTINCT_CHUNKS * chunking.samples, seed=1)
-    packets = mixture.reshape(DISTINCT_CHUNKS, -1)
+    """`paced` hands each chunk over when it would arrive live, and counts time from then.
+
+    Offline, a chunk is a whole recording, and its time includes enrolment.
+    """
+    manifest = backend.manifest
+    chunk_ms = manifest.chunk_ms or OFFLINE_MS
+    mixture, reference = synthetic_case(DISTINCT_CHUNKS * chunk_ms * SAMPLE_RATE // 1000, seed=1)
+    reference = np.resize(reference, KEPT_SECONDS * SAMPLE_RATE)
+    packet = itertools.cycle(mixture.reshape(DISTINCT_CHUNKS, -1))
     stages: Counter[str] = Counter()
 
     def time_stage(graph: str, workspace: Workspace) -> None:
@@ -43,33 +51,39 @@ def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
         stages[graph] += time.perf_counter_ns() - began
 
     observed = ObservedBackend(backend)
-    extractor, enrolments = Extractor.from_backend(observed), []
+    extractor, enrolments, seconds = Extractor.from_backend(observed), [], []
     for _ in range(ENROLMENTS):
         began = time.perf_counter()
         voice = extractor.enroll(reference)
         enrolments.append(time.perf_counter() - began)
-    packet, seconds = itertools.cycle(packets), []
-    with extractor.open(voice) as stream:
-        for _ in range(chunking.blocks + 1):
-            stream.push(next(packet))
-        start = time.perf_counter()
-        for index in tqdm(range(1, chunks + 1), "Timing", unit="chunk", disable=None, leave=False):
-            began = start + index * chunking.chunk_ms / 1000 if paced else time.perf_counter()
-            if paced:
-                time.sleep(max(began - time.perf_counter(), 0))
-            stream.push(next(packet))
-            seconds.append(time.perf_counter() - began)
-        observed.observer = time_stage
-        for _ in range(STAGE_CHUNKS):
-            stream.push(next(packet))
+    if manifest.chunk_ms:
+        push, warm_up, staged = (
+            extractor.open(voice).push,
+            manifest.chunking.blocks + 1,
+            STAGE_CHUNKS,
+        )
+    else:
+        push, warm_up, staged = (lambda x: extractor.extract(x, Voice(reference))), 1, 1  # type: ignore[assignment]
+    for _ in range(warm_up):
+        push(next(packet))
+    start = time.perf_counter()
+    for index in tqdm(range(1, chunks + 1), "Timing", unit="chunk", disable=None, leave=False):
+        began = start + index * chunk_ms / 1000 if paced else time.perf_counter()
+        if paced:
+            time.sleep(max(began - time.perf_counter(), 0))
+        push(next(packet))
+        seconds.append(time.perf_counter() - began)
+    observed.observer = time_stage
+    for _ in range(staged):
+        push(next(packet))
     ms = 1000 * np.array(seconds)
     return Timing(
         backend=backend.description,
-        rtf=float(ms.mean() / chunking.chunk_ms),
+        rtf=float(ms.mean() / chunk_ms),
         p50_ms=float(np.median(ms)),
         p99_ms=float(np.percentile(ms, 99)),
         max_ms=float(ms.max()),
-        missed_deadlines=int((ms > chunking.chunk_ms).sum()),
+        missed_deadlines=int((ms > chunk_ms).sum()),
         enrolment_ms=1000 * float(np.median(enrolments)),
-        stages_ms={graph: ns / 1e6 / STAGE_CHUNKS for graph, ns in stages.items()},
+        stages_ms={graph: ns / 1e6 / staged for graph, ns in stages.items()},
     )

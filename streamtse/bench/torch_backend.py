@@ -1,22 +1,24 @@
 """The baselines: the same cached steps in PyTorch, under the same chunk loop."""
 
 import dataclasses
+import math
 import tempfile
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from streamtse.calibration.plan import calibrate
-from streamtse.chunking import Chunking
+from streamtse.chunking import Chunking, Offline
 from streamtse.errors import SettingError
 from streamtse.export.interface import START, describe
 from streamtse.export.lowering import narrowed_for_gpu
 from streamtse.kernels import selm_step
 from streamtse.kernels.compiler import compile_kernels
-from streamtse.model.startse import StarTSE
+from streamtse.model.families import steps_for
+from streamtse.model.network import Network
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.cuda.device import Device, Resources
@@ -37,18 +39,22 @@ class TorchBackend:
         self.description = f"PyTorch {torch.__version__} {mode}, {precision.upper()}, {where}"
 
     @classmethod
-    def tuned(cls, model: StarTSE, chunking: Chunking, device: torch.device, kernels: bool) -> Self:
+    def tuned(
+        cls, model: Network, chunking: Chunking | Offline, device: torch.device, kernels: bool
+    ) -> Self:
         """In the engines' mixed precision, and captured if on a GPU: all that needs no TensorRT."""
         plan = calibrate(model, chunking, "fp16", on_gpu=True)
-        steps = Steps(narrowed_for_gpu(model, plan), chunking).to(device)
-        backend = cls(steps, "fp16", replays=device.type == "cuda")
+        steps = steps_for(narrowed_for_gpu(model, plan), chunking).to(device)
+        backend = cls(steps, "fp16", replays=device.type == "cuda" and not steps.sizes)
         if kernels:
             if not selm_step.supports(model, plan.formats):
-                raise SettingError("The decode kernels need an FP16 SELM with no convolutions.")
+                raise SettingError(
+                    "The decode kernels need StarTSE, with an FP16 SELM and no convolutions."
+                )
             backend._load_kernels(model, chunking)
         return backend
 
-    def _load_kernels(self, model: StarTSE, chunking: Chunking) -> None:
+    def _load_kernels(self, model: Any, chunking: Any) -> None:
         card = Device(self.device.index or 0)
         shared = _resources(self, card)
         with tempfile.TemporaryDirectory() as name, shared.current():
@@ -72,11 +78,13 @@ class TorchWorkspace:
     @torch.inference_mode()
     def __init__(self, backend: TorchBackend, graphs: list[str]) -> None:
         self._backend, programs = backend, backend.manifest.programs
-        self._enrolling = graphs == programs["enroll"]
-        self._tensors = {
+        self._enrolling = graphs == ["enroll"]
+        self._specs, self._sizes = backend.manifest.buffers(graphs), backend.manifest.sizes_at(0)
+        self._whole = {
             name: torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=backend.device)
-            for name, spec in backend.manifest.buffers(graphs).items()
+            for name, spec in self._specs.items()
         }
+        self.resize()
         self._kernels = None
         if backend.kernels and not self._enrolling:
             runner, card = backend.kernels
@@ -94,6 +102,14 @@ class TorchWorkspace:
                     self._launch(program)
             for tensor in self._tensors.values():
                 tensor.zero_()
+
+    def resize(self, **sizes: int) -> None:
+        self._sizes |= sizes
+        shapes = {name: spec.shape_at(self._sizes) for name, spec in self._specs.items()}
+        self._tensors = {
+            name: self._whole[name].view(-1)[: math.prod(shape)].view(shape)
+            for name, shape in shapes.items()
+        }
 
     @torch.inference_mode()
     def write(self, name: str, values: Array) -> None:

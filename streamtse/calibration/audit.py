@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
 from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
-from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.chunking import MEL_HOP, Chunking, Offline
 from streamtse.model.config import TOKENS_PER_FRAME
 from streamtse.model.stack import Attention
-from streamtse.model.startse import StarTSE
+from streamtse.model.network import Network
 
 CLIP_MS = 2_400
 # A stack runs twice, on the reference and the mixture. The codec's later calls add little.
@@ -33,7 +33,7 @@ class LayerAudit:
     calls: int = 0
 
 
-def narrowable_layers(model: StarTSE) -> dict[str, nn.Module]:
+def narrowable_layers(model: Network) -> dict[str, nn.Module]:
     """The layers with weight matrices. Features, norms and the residual stream are always FP32."""
     return {
         name: module
@@ -46,8 +46,10 @@ def narrowable_layers(model: StarTSE) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def audit(
-    model: StarTSE, chunking: Chunking, speech: Path | None, on_gpu: bool, int8: bool
+    model: Network, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool
 ) -> dict[str, LayerAudit]:
+    if isinstance(chunking, Offline):
+        chunking = Chunking(CLIP_MS // 2, CLIP_MS / 1000)
     config, chunks = model.config, max(CLIP_MS // chunking.chunk_ms, 2)
     audio = calibration_audio(speech, chunks * chunking.samples, config.reference_frames * MEL_HOP)
     mixtures, references = map(torch.from_numpy, audio)
@@ -65,8 +67,12 @@ def audit(
                 layer.register_forward_hook(partial(_bound_scores, audits[name], attention))
             )
     try:
-        frames = torch.full((len(mixtures),), config.reference_frames)
-        model(mixtures, references, frames, tokens, chunking)
+        if config.family == "startse":
+            frames = torch.full((len(mixtures),), config.reference_frames)
+            outputs = model(mixtures, references, frames, tokens, chunking)
+        else:
+            outputs = model(mixtures, references, tokens)
+        model.decode(outputs.latents, mixtures, chunking)
     finally:
         for hook in hooks:
             hook.remove()

@@ -8,8 +8,8 @@ from tabulate import tabulate
 from torch import nn
 
 from streamtse.calibration.audit import LayerAudit, audit, narrowable_layers
-from streamtse.chunking import Chunking
-from streamtse.model.startse import StarTSE
+from streamtse.chunking import Chunking, Offline
+from streamtse.model.network import Network
 
 # FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
 MAX_FP16_PEAK = 8_192
@@ -45,7 +45,11 @@ class Plan:
 
 
 def calibrate(
-    model: StarTSE, chunking: Chunking, precision: str, on_gpu: bool, speech: Path | None = None
+    model: Network,
+    chunking: Chunking | Offline,
+    precision: str,
+    on_gpu: bool,
+    speech: Path | None = None,
 ) -> Plan:
     if precision == "fp32":
         return Plan()

@@ -24,9 +24,10 @@ if TYPE_CHECKING:
 @click.option(
     "--count",
     type=click.IntRange(1, 1_000_000),
-    default=100,
-    help="Chunks to time.",
-    show_default=True,
+    help="Chunks to time.  [default: 100, or 5 recordings offline]",
+)
+@click.option(
+    "--offline", is_flag=True, help="Time whole recordings, of lauratse-random by default."
 )
 @click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 @threads_option
 def bench_rtf(
     results: tuple[Path, ...], bundle: Path | None, model: str | None, sizes: tuple[int, ...],
-    count: int, paced: bool, baseline: bool, no_engines: bool, json_file: Path | None,
+    count: int | None, offline: bool, paced: bool, baseline: bool, no_engines: bool, json_file: Path | None,
     compare: bool, plot: Path, device: str, threads: int | None,
 ) -> None:  # fmt: skip
     """Time a bundle from samples in to samples out, beside cached PyTorch."""
@@ -49,19 +50,21 @@ def bench_rtf(
     if compare:
         _compare(results, plot)
         return
-    if bundle and (sizes or no_engines):
-        raise SettingError("--chunk and --no-engines start from --model. Leave out --bundle.")
+    if bundle and (sizes or offline or no_engines):
+        raise SettingError("--chunk, --offline and --no-engines need --model. Leave out --bundle.")
+    if offline and sizes:
+        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
             'The baseline needs torch. Add --no-baseline, or pip install ".[export]".'
         )
-    for size in sizes:
-        Chunking(size, MAX_CONTEXT_SECONDS)
+    for chunk_ms in sizes:
+        Chunking(chunk_ms, MAX_CONTEXT_SECONDS)
     from streamtse.bench.rtf import Method
     from streamtse.isolation import isolated
 
     method, runs = Method(count, paced, threads, baseline), []
-    for size in sizes or (560,):
+    for size in sizes or [None if offline else 560]:
         job = (bundle, model, size, device, no_engines, method)
         # In a sweep, each run has a process of its own, so that its peak memory is its own.
         run = isolated("a benchmark", _run, *job) if len(sizes) > 1 else _run(*job)
@@ -73,7 +76,7 @@ def bench_rtf(
 
 
 def _run(
-    bundle: Path | None, model: str | None, chunk_ms: int, device: str, no_engines: bool,
+    bundle: Path | None, model: str | None, chunk_ms: int | None, device: str, no_engines: bool,
     method: "Method",
 ) -> "Benchmark":  # fmt: skip
     from streamtse.bench.rtf import benchmark, benchmark_without_engines
@@ -82,7 +85,7 @@ def _run(
 
     if bundle:
         return benchmark(load_backend(bundle, device, method.threads), method, model)
-    model = model or "paper-random"
+    model = model or ("paper-random" if chunk_ms else "lauratse-random")
     if no_engines:
         return benchmark_without_engines(model, chunk_ms, method)
     return benchmark(default_backend(model, device, method.threads, chunk_ms), method)

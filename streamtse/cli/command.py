@@ -2,6 +2,8 @@
 
 import signal
 import sys
+import warnings
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +13,7 @@ from streamtse.errors import StreamTSEError
 EXTRAS = {
     "onnxruntime": "cpu",
     **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
+    **dict.fromkeys(["huggingface_hub", "yaml"], "export"),
     **dict.fromkeys(["fast_bss_eval", "matplotlib"], "eval"),
 }
 
@@ -19,7 +22,9 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)  # type: ignore[assignment]
+                return super().invoke(ctx)
         except StreamTSEError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:
@@ -35,6 +40,9 @@ class Command(click.Command):
             signal.signal(signal.SIGTERM, previous)
 
 
+bundle_option = click.option(
+    "--bundle", type=Path, help="From export-engines.  [default: the starter model]"
+)
 threads_option = click.option(
     "--threads", type=int, help="CPU threads.  [default: the cores, at most 4]"
 )

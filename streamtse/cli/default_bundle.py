@@ -19,14 +19,16 @@ from streamtse.runtime.backends.choice import check_device, load_backend
 from streamtse.runtime.cuda.device import Device
 
 
-def default_backend(model: str, device: str, threads: int | None, chunk_ms: int = 560) -> Backend:
+def default_backend(
+    model: str, device: str, threads: int | None, chunk_ms: int | None = 560
+) -> Backend:
     """Load a model as `export-engines` would export it by default."""
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
     target = choose_target(None, gpu, None)
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     cache = platformdirs.user_cache_path("streamtse", ensure_exists=True)
-    name = f"{label}-{chunk_ms}-{target.backend}-{target.gpu or 'cpu'}"
+    name = f"{label}-{chunk_ms or 'offline'}-{target.backend}-{target.gpu or 'cpu'}"
     folder = cache / f"{name}-{_fingerprint()}"
     with FileLock(cache / f"{name}.lock"):
         try:
@@ -46,7 +48,7 @@ def starter_or(bundle: Path | None, device: str, threads: int | None) -> streamt
     return streamtse.Extractor.from_backend(default_backend("starter", device, threads))
 
 
-def _export(model: str, folder: Path, chunk_ms: int, target: Target) -> None:
+def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> None:
     from streamtse.export.bundle import export_bundle
 
     export_bundle(model, folder, chunk_ms, target, say=lambda _: None)

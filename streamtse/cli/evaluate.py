@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from streamtse.cli.command import Command, device_option, threads_option
+from streamtse.cli.command import Command, bundle_option, device_option, threads_option
 
 
 @click.command(cls=Command)
 @click.argument("mixtures", metavar="LIST", type=Path)
-@click.option("--bundle", type=Path, help="From export-engines.  [default: the starter model]")
+@bundle_option
 @device_option
 @threads_option
 def evaluate(mixtures: Path, bundle: Path | None, device: str, threads: int | None) -> None:
@@ -20,5 +20,5 @@ def evaluate(mixtures: Path, bundle: Path | None, device: str, threads: int | No
     cases = read_cases(mixtures)
     extractor = starter_or(bundle, device, threads)
     manifest = extractor.backend.manifest
-    click.echo(f"{manifest.model}, {manifest.precision}, {manifest.chunk_ms} ms chunks")
+    click.echo(f"{manifest.model}, {manifest.precision}, {manifest.cut}")
     click.echo(score_table(extractor, cases))

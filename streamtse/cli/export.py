@@ -4,13 +4,23 @@ from pathlib import Path
 
 import click
 
-from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
+from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking, Offline
 from streamtse.cli.command import Command
+from streamtse.errors import SettingError
+
+DEFAULT = click.core.ParameterSource.DEFAULT
 
 
 @click.command("export-engines", cls=Command, context_settings={"show_default": True})
 @click.option("--chunk", default=560, help="Milliseconds in a chunk: a multiple of 80.")
-@click.option("--model", default="starter", help="starter, paper-random or a checkpoint's path.")
+@click.option(
+    "--offline", is_flag=True, help="For whole files, in place of --chunk. LauraTSE only."
+)
+@click.option(
+    "--model",
+    help="starter, lauratse, paper-random, lauratse-random or a checkpoint's path.  "
+    "[default: starter; lauratse if --offline]",
+)
 @click.option(
     "--backend",
     type=click.Choice(["onnx", "tensorrt"], False),
@@ -26,19 +36,25 @@ from streamtse.cli.command import Command
 @click.option("--calibration", type=Path, help="Speech to measure ranges on: a file or folder.")
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
 def export_engines(
-    chunk: int, model: str, backend: str | None, gpu: str | None, precision: str | None,
+    chunk: int, offline: bool, model: str | None, backend: str | None, gpu: str | None, precision: str | None,
     context: float | None, calibration: Path | None, output: Path,
 ) -> None:  # fmt: skip
     """Export a model as a bundle, and check every graph against PyTorch."""
     from streamtse.export.target import choose_target
 
     # Bad options are refused before torch loads.
-    Chunking(chunk, MAX_CONTEXT_SECONDS if context is None else context)
+    model = model or ("lauratse" if offline else "starter")
+    if offline and click.get_current_context().get_parameter_source("chunk") != DEFAULT:
+        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+    seconds = MAX_CONTEXT_SECONDS if context is None else context
+    cut = Offline(seconds) if offline else Chunking(chunk, seconds)
     target = choose_target(backend, gpu, precision)
     from streamtse.export.bundle import export_bundle
 
-    click.echo(f"Exporting {model} in {chunk} ms chunks: {target}.")
-    export_bundle(model, output, chunk, target, click.echo, context, calibration)
+    click.echo(f"Exporting {model} {cut}: {target}.")
+    export_bundle(
+        model, output, None if offline else chunk, target, click.echo, context, calibration
+    )
     click.echo(f"Wrote {output}")
 
 

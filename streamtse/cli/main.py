@@ -7,11 +7,12 @@ from streamtse.cli.demo import demo
 from streamtse.cli.evaluate import evaluate
 from streamtse.cli.export import build_engines
 from streamtse.cli.extract import extract
+from streamtse.cli.import_model import import_model
 from streamtse.cli.train import train
 from streamtse.cli.verify import verify
 
 
-@click.group(commands=[extract, verify, build_engines, evaluate, train, demo])
+@click.group(commands=[extract, import_model, verify, build_engines, evaluate, train, demo])
 @click.version_option(__version__)
 def main() -> None:
     """Streaming target speaker extraction. See also export-engines and bench-rtf."""

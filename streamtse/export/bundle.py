@@ -2,12 +2,13 @@
 
 import dataclasses
 from pathlib import Path
+from typing import cast
 
 import torch
 from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
-from streamtse.chunking import Chunking
+from streamtse.chunking import Chunking, Offline
 from streamtse.export.engine_builder import choose_library
 from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
 from streamtse.export.interface import describe
@@ -19,13 +20,17 @@ from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
 from streamtse.kernels import selm_step
 from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
+from streamtse.model.config import PRESETS
+from streamtse.model.hub import LICENCE
+from streamtse.model.network import Network
 from streamtse.model.startse import StarTSE
+from streamtse.model.startse_steps import StarSteps
 from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, check_replaceable
 
 
 def export_bundle(
-    model_name: str, folder: Path, chunk_ms: int, target: Target, say: Say,
+    model_name: str, folder: Path, chunk_ms: int | None, target: Target, say: Say,
     context_seconds: float | None = None, speech: Path | None = None,
 ) -> None:  # fmt: skip
     check_replaceable(folder)
@@ -34,6 +39,9 @@ def export_bundle(
         require_onnxruntime()
     if target.gpu and target.backend == "tensorrt":
         choose_library(target.gpu, target.opset)  # name what is missing before the slow part
+    if model_name == "lauratse":
+        PRESETS["lauratse"].chunking(chunk_ms, context_seconds)  # refuse before the download
+        say(LICENCE)
     model = load_model(model_name)
     chunking = model.config.chunking(chunk_ms, context_seconds)
     if model_name not in NAMED_MODELS:
@@ -58,7 +66,12 @@ def export_bundle(
 
 
 def _write_graphs(
-    model: StarTSE, model_name: str, chunking: Chunking, target: Target, plan: Plan, folder: Path
+    model: Network,
+    model_name: str,
+    chunking: Chunking | Offline,
+    target: Target,
+    plan: Plan,
+    folder: Path,
 ) -> Manifest:
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps)
@@ -68,8 +81,11 @@ def _write_graphs(
     ):
         bar.set_postfix_str(graph)
         inputs = {name: manifest.tensors[name] for name in spec.inputs}
-        weights.save(trace(getattr(steps, graph), inputs, outputs[graph], target.opset), graph)
-    has_kernels = selm_step.supports(model, plan.formats)
+        step, sizes = getattr(steps, graph), manifest.sizes_at(2)
+        weights.save(trace(step, inputs, outputs[graph], target.opset, sizes), graph)
+    kernels = None
+    if isinstance(steps, StarSteps) and selm_step.supports(model, plan.formats):
+        kernels = selm_step.write_selm_step(cast(StarTSE, model), steps.chunking, folder)
     return dataclasses.replace(
         manifest,
         model=model_name,
@@ -77,5 +93,5 @@ def _write_graphs(
         precision=target.precision,
         opset=target.opset,
         wider_layers=plan.wider_layers(),
-        kernels=selm_step.write_selm_step(model, chunking, folder) if has_kernels else None,
+        kernels=kernels,
     ).write(folder)

@@ -61,7 +61,7 @@ def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
 
 def cache_entry(manifest: Manifest, graph: str, build: EngineBuild, card: str | None) -> Path:
     """Where an engine is cached. Its log has the same name, ending in .log."""
-    key = f"{build} {card} {manifest.files[WEIGHTS]} {manifest.files[f'{graph}.onnx']}"
+    key = f"{build} {card} {manifest.sizes} {manifest.files[WEIGHTS]} {manifest.files[f'{graph}.onnx']}"
     digest = hashlib.sha256(key.encode() + Path(__file__).read_bytes()).hexdigest()
     return platformdirs.user_cache_path("streamtse") / "engines" / f"{graph}-{digest[:24]}.plan"
 
@@ -88,7 +88,8 @@ def _build_all(
         entry = cache_entry(manifest, graph, build, card)
         if not entry.exists():
             log.lines, log.errors = [], []
-            plan = _build(trt, log, folder / f"{graph}.onnx", build, card is not None)
+            shapes = _shape_ranges(manifest, graph)
+            plan = _build(trt, log, folder / f"{graph}.onnx", shapes, build, card is not None)
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.with_suffix(".log").write_text("\n".join(log.lines))
             if plan is None:
@@ -104,7 +105,19 @@ def _build_all(
     return build
 
 
-def _build(trt: Any, log: Any, graph: Path, build: EngineBuild, on_card: bool) -> Any:
+def _shape_ranges(manifest: Manifest, graph: str) -> dict[str, list[list[int]]]:
+    """The least, usual and largest shape of each input that varies."""
+    return {
+        name: [manifest.tensors[name].shape_at(manifest.sizes_at(bound)) for bound in range(3)]
+        for name in manifest.graphs[graph].inputs
+        if manifest.tensors[name].stretch
+    }
+
+
+def _build(
+    trt: Any, log: Any, graph: Path, shapes: dict[str, list[list[int]]], build: EngineBuild,
+    on_card: bool,
+) -> Any:  # fmt: skip
     builder = trt.Builder(log)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
@@ -118,6 +131,11 @@ def _build(trt: Any, log: Any, graph: Path, build: EngineBuild, on_card: bool) -
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in FP32 needs all of its bits
+    if shapes:
+        profile = builder.create_optimization_profile()
+        for name, bounds in shapes.items():
+            profile.set_shape(name, *bounds)
+        config.add_optimization_profile(profile)
     if build.library == RTX:
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
         capability = getattr(trt.ComputeCapability, build.gpu.upper(), None)

@@ -60,7 +60,9 @@ def choose_kernels(
 ) -> None:
     """Keep the kernels only if they match PyTorch on this card, and beat the graph."""
     if not (manifest.kernels and manifest.kernels.compiled):
-        say("Decode kernels: none. They need Triton, and an FP16 SELM with no convolutions.")
+        say(
+            "Decode kernels: none. They need Triton, and StarTSE with an FP16 SELM and no convolutions."
+        )
         return
     kernels = dataclasses.replace(manifest.kernels, chosen_on=device.name)
     with_kernels = dataclasses.replace(manifest, kernels=kernels)
@@ -83,7 +85,7 @@ def choose_kernels(
 def chunk_ms(backend: Backend) -> float:
     """The median time of a chunk's graphs with the ring full."""
     manifest, seconds = backend.manifest, []
-    workspace = backend.workspace(manifest.programs["first"] + manifest.programs["next"])
+    workspace = backend.workspace(manifest.stream_graphs)
     prefix = manifest.tensors["selm.0.value.start"].shape[2]
     state = {"top_k": manifest.top_k, "position": manifest.chunking.blocks, "prefix_length": prefix}
     for name, value in state.items():

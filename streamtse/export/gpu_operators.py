@@ -91,12 +91,16 @@ class WideTimeNorm(nn.Module):
 class FusedAttention(CachedAttention):
     """Opset 24: TensorRT's in-place cache update, and its fused attention."""
 
+    fixed_rows = True
+
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
 
 
 class ScatteredAttention(CachedAttention):
     """Opset 20, which has neither."""
+
+    fixed_rows = True
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         inputs = (cache, self.rows(new, start), new)

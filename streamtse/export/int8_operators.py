@@ -103,7 +103,7 @@ class Int8Attention(CachedAttention):
 
     def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__(attention, distances)
-        # One more distance, which hidden keys look up, saves a pass for the mask.
+        # One more distance after those in sight, which hidden keys look up, saves the mask a pass.
         table = F.pad(self.table, (0, 1))
         hidden_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=HIDDEN)
         # The two queries differ by a constant, so a step need only quantise one.
@@ -113,30 +113,37 @@ class Int8Attention(CachedAttention):
         self.register_buffer("table_scale", scale)
         self.register_buffer("table_offset", _offset(matrix))
         self.register_buffer("hidden_bias", hidden_bias)
-        self.register_buffer("step_bias", difference @ table + hidden_bias)
+        self.register_buffer("step_bias", difference @ table)
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         matrix, scale = quantise(key.mT, 2)
         scale = scale * key.shape[3] ** -0.5
         return {"key": matrix, "key_scale": scale, "key_offset": _offset(matrix), "value": value}
 
+    @staticmethod
+    def row_axis(part: str) -> int:
+        return 2 if part == "value" else 3
+
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-        return tensor_scatter(cache, new, start, axis=2 if part == "value" else 3)
+        return tensor_scatter(cache, new, start, self.row_axis(part))
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
+        whole = view.span.stop is None
+        span = view.span if whole else slice(view.span.start, view.span.stop + 1)
+        table, scale = self.table[..., span], self.table_scale[..., span]
+        hidden_bias = self.hidden_bias[-table.shape[2] :]
         if heads.content_query.shape[2] == 1:
             row = _UnsignedRow(heads.content_query)
             scores = row.times(cache["key"], cache["key_scale"], cache["key_offset"])
-            by_distance = (
-                row.times(self.table, self.table_scale, self.table_offset) + self.step_bias
-            )
+            by_distance = row.times(table, scale, self.table_offset[..., span])
+            by_distance = by_distance + (self.step_bias[..., span] + hidden_bias)
         else:
             scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
-            by_distance = int8_matmul(
-                heads.position_query, self.table, self.table_scale, self.hidden_bias
-            )
-        index = torch.where(view.mask < 0, self.table.shape[2] - 1, view.distance).int()
-        inputs = (by_distance, index.expand_as(scores))
+            by_distance = int8_matmul(heads.position_query, table, scale, hidden_bias)
+        index = view.distance
+        if view.mask is not None:
+            index = torch.where(view.mask < 0, table.shape[2] - 1, index)
+        inputs = (by_distance, index.int().expand_as(scores))
         bias = operator("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
         return (scores + bias).softmax(3) @ cache["value"]
 

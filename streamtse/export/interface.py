@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
+from streamtse.chunking import Chunking
 from streamtse.model.codecs import DELAY_SAMPLES
 from streamtse.model.ring import Tensors
 from streamtse.model.steps import Steps
@@ -43,7 +44,7 @@ def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
             spec = graphs[graph] = GraphSpec(list(state.read), [], {}, {})
             output_names[graph] = []
             for name, value in results.items():
-                if graph in programs["enroll"]:
+                if graph == "enroll":
                     output = name + START
                     starts[output] = name
                     spec.outputs.append(output)
@@ -60,17 +61,21 @@ def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
         model="in memory",
         weights_sha256="",
         config=dataclasses.asdict(steps.model.config),
-        chunk_ms=steps.chunking.chunk_ms,
+        chunk_ms=steps.chunking.chunk_ms if isinstance(steps.chunking, Chunking) else None,
         context_seconds=steps.chunking.context_seconds,
         delay_samples=DELAY_SAMPLES,
         top_k=steps.model.config.top_k,
         precision="fp32",
         tensors={
-            name: TensorSpec(list(x.shape), str(x.dtype).removeprefix("torch."))
+            name: TensorSpec(
+                list(x.shape), str(x.dtype).removeprefix("torch."), steps.stretches.get(name)
+            )
             for name, x in tensors.items()
         },
         graphs=graphs,
         programs=programs,
         starts=starts,
+        sizes=steps.sizes,
+        untrained=steps.model.untrained,
     )
     return dataclasses.replace(manifest, tensors=manifest.buffers(list(graphs))), output_names

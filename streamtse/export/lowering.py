@@ -7,31 +7,35 @@ from torch import nn
 
 from streamtse.calibration.audit import narrowable_layers
 from streamtse.calibration.plan import Plan
-from streamtse.chunking import Chunking
+from streamtse.chunking import Chunking, Offline
 from streamtse.export import gpu_operators as gpu
 from streamtse.export import int8_operators as int8
 from streamtse.export.operators import Elu, FusedLstm, InPlaceAttention, LoweredLstm, TimeNorm, swap
 from streamtse.export.target import IN_PLACE_OPSET, Target
+from streamtse.model.families import steps_for
+from streamtse.model.network import Network
+from streamtse.model.ring import CachedAttention
 from streamtse.model.stack import Attention
-from streamtse.model.startse import StarTSE
 from streamtse.model.steps import Steps
 
 
-def lower(model: StarTSE, chunking: Chunking, target: Target, plan: Plan) -> Steps:
-    model = narrowed_for_gpu(model, plan) if target.gpu else _narrowed_for_cpu(model, plan)
-    swap(model, nn.ELU, lambda _: Elu())
+def lower(model: Network, chunking: Chunking | Offline, target: Target, plan: Plan) -> Steps:
+    attention: type[CachedAttention]
     if target.gpu:
-        return Steps(
-            model,
-            chunking,
-            gpu.FusedAttention if target.opset >= IN_PLACE_OPSET else gpu.ScatteredAttention,
-        )
-    return Steps(
-        model, chunking, int8.Int8Attention if target.precision == "int8" else InPlaceAttention
-    )
+        # An offline segment's length varies, so its LSTM cannot be unrolled.
+        lstm = FusedLstm if isinstance(chunking, Offline) else gpu.UnrolledLstm
+        model = narrowed_for_gpu(model, plan, lstm)
+        attention = gpu.FusedAttention if target.opset >= IN_PLACE_OPSET else gpu.ScatteredAttention
+    else:
+        model = _narrowed_for_cpu(model, plan)
+        attention = int8.Int8Attention if target.precision == "int8" else InPlaceAttention
+    swap(model, nn.ELU, lambda _: Elu())
+    return steps_for(model, chunking, attention)
 
 
-def narrowed_for_gpu(model: StarTSE, plan: Plan) -> StarTSE:
+def narrowed_for_gpu(
+    model: Network, plan: Plan, lstm: type[nn.Module] = gpu.UnrolledLstm
+) -> Network:
     """The model in mixed precision. Unless the plan has INT8 layers, PyTorch can run it too."""
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in narrowable_layers(model).items():
@@ -41,7 +45,7 @@ def narrowed_for_gpu(model: StarTSE, plan: Plan) -> StarTSE:
         if isinstance(parent, Attention) and layer is parent.query_key_value:
             parent.dtype = dtype
         if isinstance(layer, nn.LSTM):
-            layer = LoweredLstm(layer, gpu.UnrolledLstm)
+            layer = LoweredLstm(layer, lstm)
         if kind == "int8" and isinstance(layer, nn.Linear):
             model.set_submodule(name, gpu.QuantisedLinear(layer, plan.audits[name].input_peak))
         else:
@@ -51,7 +55,7 @@ def narrowed_for_gpu(model: StarTSE, plan: Plan) -> StarTSE:
     return model
 
 
-def _narrowed_for_cpu(model: StarTSE, plan: Plan) -> StarTSE:
+def _narrowed_for_cpu(model: Network, plan: Plan) -> Network:
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in narrowable_layers(model).items():
         quantised = plan.formats.get(name) == "int8"

@@ -5,72 +5,107 @@ runtime chose. If it would have chosen the same at every frame, the two free run
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.calibration.voices import synthetic_case
-from streamtse.chunking import MEL_HOP
+from streamtse.chunking import CODEC_HOP, MEL_HOP
 from streamtse.export.recording import (
     EXPECTED,
     Recording,
+    chunks_of,
     record,
     stage_row,
     stage_rows,
     whole_chunks_row,
 )
 from streamtse.export.report import TOLERANCES, Report, Row, relative_error
-from streamtse.model.startse import Enrolment, StarTSE
+from streamtse.model.codecs import SeanetCodec
+from streamtse.model.lauratse import LauraTSE, PassageOutputs
+from streamtse.model.level import levelled_segment
+from streamtse.model.network import Network
+from streamtse.model.startse import Enrolment
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.chunk_loop import pad_reference
+from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
 
 CHUNKS_AFTER_WRAP = 3
+OFFLINE_SAMPLES = 64_000
 
 
 def compare(
-    model: StarTSE, backend: Backend, case: tuple[Samples, Samples] | None = None,
+    model: Network, backend: Backend, case: tuple[Samples, Samples] | None = None,
     save_in: Path | None = None,
 ) -> Report:  # fmt: skip
-    """Stream a (mixture, reference) until after the ring wraps, and check each stage."""
-    manifest, chunking = backend.manifest, backend.manifest.chunking
-    samples = (chunking.blocks + CHUNKS_AFTER_WRAP) * chunking.samples
+    """Run a (mixture, reference) until after the context is full, and check each stage."""
+    manifest, limit = backend.manifest, TOLERANCES[backend.manifest.precision]
+    if manifest.chunk_ms:
+        samples = (manifest.chunking.blocks + CHUNKS_AFTER_WRAP) * manifest.chunking.samples
+    else:
+        samples = min(manifest.offline.segment_samples, OFFLINE_SAMPLES)
     mixture, reference = case or synthetic_case(samples)
     mixture = np.resize(mixture, samples)
-    found = record(backend, mixture, reference)
-
-    def delayed(audio: Tensor) -> Array:
-        return np.pad(audio.numpy(), ((0, 0), (manifest.delay_samples, 0)))[:, :samples]
-
-    length = model.config.reference_frames * MEL_HOP
-    padded, frames = pad_reference(Voice(reference).samples, length)
-    whole, tokens = torch.tensor(mixture[None]), torch.tensor(found["tokens"])
+    found, chunks = record(backend, mixture, reference), chunks_of(manifest, mixture)
+    voice = Voice(reference).samples[-manifest.reference_samples :]
+    whole, tokens, rows = torch.tensor(mixture[None]), torch.tensor(found["tokens"]), []
     with torch.inference_mode():
-        outputs = model(whole, torch.tensor(padded[None]), torch.tensor([frames]), tokens, chunking)
-        decoded = delayed(model.decode(torch.tensor(found["latents"]), whole, chunking))
-    expected = {name: getattr(outputs, name).numpy() for name in ("context", "logits", "latents")}
-    expected |= {"output": delayed(outputs.samples), "tokens": found["tokens"]}
+        if isinstance(model, LauraTSE):
+            outputs = _passages(model, manifest, whole, torch.tensor(voice[None]), tokens)
+        else:
+            padded, frames = pad_reference(voice, manifest.reference_samples)
+            enrolled = torch.tensor(padded[None]), torch.tensor([frames])
+            outputs = model(whole, *enrolled, tokens, manifest.chunking)
+            error = _enrolment_error(found, outputs.enrolment)
+            rows.append(Row("enrolment: cached values", [error], limit))
+        expected = {k: getattr(outputs, k).numpy() for k in ("context", "logits", "latents")}
+        expected["tokens"] = found["tokens"]
+        expected["output"] = _decoded(model, manifest, outputs.latents, whole)
+        decoded = _decoded(model, manifest, torch.tensor(found["latents"]), whole)
     if save_in:
         np.savez(save_in / EXPECTED, mixture=mixture, reference=reference, **expected)
 
-    limit, first = TOLERANCES[manifest.precision], np.s_[:, : chunking.samples]
     *stages, end_to_end = stage_rows(manifest, found, expected)
-    rows = [
-        Row("enrolment: cached values", [_enrolment_error(found, outputs.enrolment)], limit),
-        *stages,
-        Row(
-            "codec alone: first chunk",
-            [relative_error(found["output"][first], decoded[first])],
-            limit,
-        ),
-        stage_row(manifest, "codec alone: samples", found["output"], decoded, chunking.samples),
-        end_to_end,
-    ]
+    rows += stages
+    if manifest.chunk_ms:
+        first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
+        rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
+    rows.append(stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks)))
+    rows.append(end_to_end)
     if backend.replays:
         rows.append(whole_chunks_row(backend, mixture, reference, found))
     return Report(manifest.precision, backend.description, rows)
+
+
+def _passages(
+    model: LauraTSE, manifest: Manifest, mixture: Tensor, reference: Tensor, tokens: Tensor
+) -> Any:
+    """Run the window that each chunk ends, and keep that chunk's part of it."""
+    chunk = manifest.chunking.samples if manifest.chunk_ms else mixture.shape[1]
+    window = manifest.chunking.context_samples if manifest.chunk_ms else chunk
+    parts = []
+    for end in range(chunk, mixture.shape[1] + 1, chunk):
+        start = max(end - window, 0)
+        spoken = tokens[:, start // CODEC_HOP : end // CODEC_HOP]
+        outputs = model(mixture[:, start:end], reference, spoken)
+        hops = MEL_HOP, CODEC_HOP, CODEC_HOP
+        parts.append([x[:, -(chunk // hop) :] for x, hop in zip(outputs, hops, strict=True)])
+    return PassageOutputs(*(torch.cat(x, 1) for x in zip(*parts, strict=True)))
+
+
+def _decoded(model: Network, manifest: Manifest, latents: Tensor, mixture: Tensor) -> Array:
+    """As the codec's graphs give it."""
+    if manifest.chunk_ms:
+        samples = model.decode(latents, mixture, manifest.chunking)
+        return F.pad(samples, (manifest.delay_samples, -manifest.delay_samples)).numpy()
+    assert isinstance(model.codec, SeanetCodec)
+    decoded, no_overlap = model.codec.decoder(latents), -torch.ones(1, 1)
+    return levelled_segment(decoded, mixture, no_overlap, manifest.offline.overlap_samples).numpy()
 
 
 def _enrolment_error(found: Recording, expected: Enrolment) -> float:

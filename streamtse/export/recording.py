@@ -1,17 +1,20 @@
 """Records each stage of a stream, and sets it against PyTorch's saved outputs. Needs no torch."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+from streamtse.chunking import CODEC_HOP, MEL_HOP
 from streamtse.export.report import TOLERANCES, Report, Row, relative_error
 from streamtse.runtime.backends.base import Array, Backend, Workspace
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.samples import Samples
+from streamtse.runtime.voice import Voice
 
 EXPECTED = "expected.npz"
 # Two logits this close are a tie: the order of a sum decides between them.
@@ -23,15 +26,31 @@ RECORDED = {
     "arlm": ["latents"],
     "codec_first": ["output"],
     "codec": ["output"],
+    "codec_segment": ["output"],
 }
 Recording = dict[str, Array]  # name -> [1, time, ...]
+
+
+def chunks_of(manifest: Manifest, mixture: Samples) -> Samples:
+    """Offline, the one segment counts as a chunk."""
+    return mixture.reshape(-1, manifest.chunking.samples if manifest.chunk_ms else len(mixture))
+
+
+def _greedy(extractor: Extractor, chunks: Iterable[Samples], voice: Voice) -> Samples:
+    """What the chunks give, with no flush after them where that would run one more."""
+    if not extractor.chunk_ms:
+        return np.concatenate([*extractor.extract_pieces(chunks, voice, top_k=1)])
+    with extractor.open(voice, top_k=1) as stream:
+        return np.concatenate([np.zeros(extractor.delay_samples), *map(stream.push, chunks)])
 
 
 def record(
     backend: Backend, mixture: Samples, reference: Samples, forced: Array | None = None
 ) -> Recording:
-    """Stream whole chunks greedily. With `forced`, those tokens replace the ones it draws."""
+    """Run whole chunks greedily. With `forced`, those tokens replace the ones it draws."""
     manifest, pieces = backend.manifest, defaultdict(list)
+    chunks = chunks_of(manifest, mixture)
+    frames = chunks.shape[1] // CODEC_HOP
 
     def observe(graph: str, workspace: Workspace) -> None:
         workspace.run([graph])
@@ -39,43 +58,47 @@ def record(
         for name in names:
             pieces[name].append(workspace.read(name))
         if "logits" in names:
-            chunk, frame = divmod(len(pieces["tokens"]), manifest.chunking.codec_frames)
+            chunk, frame = divmod(len(pieces["tokens"]), frames)
             pieces["tokens"].append(workspace.read("tokens")[:, frame, None])
             if forced is not None:
-                workspace.write(
-                    "tokens", forced.reshape(-1, *manifest.tensors["tokens"].shape)[chunk]
-                )
+                workspace.write("tokens", forced[:, chunk * frames : (chunk + 1) * frames])
 
     extractor = Extractor.from_backend(ObservedBackend(backend, observe))
-    chunks = mixture.reshape(-1, manifest.chunking.samples)
-    with extractor.open(extractor.enroll(reference), top_k=1) as stream:
-        for chunk in tqdm(chunks, "Checking", unit="chunk", disable=None, leave=False):
-            stream.push(chunk)
-    found = {name: x[0] if len(x) == 1 else np.concatenate(x, 1) for name, x in pieces.items()}
-    found["output"][:, : manifest.delay_samples] = 0  # from before the stream, and never emitted
+    voice = extractor.enroll(reference)
+    pieces["context"].clear()  # LauraTSE enrols with the same graph
+    _greedy(extractor, tqdm(chunks, "Checking", unit="chunk", disable=None, leave=False), voice)
+    # LauraTSE encodes a whole window each time, and the chunk is its end.
+    pieces["context"] = [x[:, -(chunks.shape[1] // MEL_HOP) :] for x in pieces["context"]]
+    found = {name: np.concatenate(x, 1) if x[1:] else x[0] for name, x in pieces.items()}
+    if manifest.chunk_ms:
+        found["output"][:, : manifest.delay_samples] = 0  # from before the stream; never emitted
     return found
 
 
+def _halves(manifest: Manifest, by_chunk: Array) -> list[Array]:
+    """The chunks before the context is full, and those after."""
+    return np.split(by_chunk, [manifest.chunking.blocks]) if manifest.chunk_ms else [by_chunk]
+
+
 def stage_row(
-    manifest: Manifest, stage: str, found: Array, expected: Array, per_chunk: int,
+    manifest: Manifest, stage: str, found: Array, expected: Array, chunks: int,
     places: slice = slice(None),
 ) -> Row:  # fmt: skip
-    found, expected = (x.reshape(-1, per_chunk, *x.shape[2:])[:, places] for x in (found, expected))
-    halves = (slice(manifest.chunking.blocks), slice(manifest.chunking.blocks, None))
-    errors = [relative_error(found[half], expected[half]) for half in halves]
-    return Row(stage, errors, TOLERANCES[manifest.precision])
+    pair = (
+        _halves(manifest, x.reshape(chunks, -1, *x.shape[2:])[:, places]) for x in (found, expected)
+    )
+    return Row(stage, list(map(relative_error, *pair)), TOLERANCES[manifest.precision])
 
 
 def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> list[Row]:
     def row(stage: str, name: str, places: slice = slice(None)) -> Row:
-        per_chunk = frames if name == "logits" else manifest.tensors[name].shape[1]
-        return stage_row(manifest, stage, found[name], expected[name], per_chunk, places)
+        return stage_row(manifest, stage, found[name], expected[name], chunks, places)
 
-    frames = manifest.chunking.codec_frames
+    chunks = len(chunks_of(manifest, found["output"][0]))
     # Narrower formats may flip a close call, so their draws are held to their own logits.
     logits = (expected if manifest.precision == "fp32" else found)["logits"][0]
     chosen = np.take_along_axis(logits, found["tokens"][0, ..., None], -1)[..., 0]
-    halves = np.split(~(chosen >= logits.max(-1) - TIE), [manifest.chunking.blocks * frames])
+    halves = _halves(manifest, ~(chosen >= logits.max(-1) - TIE).reshape(chunks, -1))
     tokens = "greedy tokens" if manifest.precision == "fp32" else "tokens against own logits"
     return [
         row("encoder: frames", "context"),
@@ -91,11 +114,11 @@ def whole_chunks_row(
     backend: Backend, mixture: Samples, reference: Samples, found: Recording
 ) -> Row:
     """Users run a chunk as one replay, which must equal the same graphs run one by one."""
-    extractor, manifest = Extractor.from_backend(backend), backend.manifest
-    with extractor.open(extractor.enroll(reference), top_k=1) as stream:
-        output = np.pad(stream.push(mixture), (manifest.delay_samples, 0))[None]
-    samples = manifest.chunking.samples
-    return stage_row(manifest, "whole chunks: samples", output, found["output"], samples)
+    extractor, chunks = Extractor.from_backend(backend), chunks_of(backend.manifest, mixture)
+    output = _greedy(extractor, chunks, extractor.enroll(reference))[None]
+    return stage_row(
+        backend.manifest, "whole chunks: samples", output, found["output"], len(chunks)
+    )
 
 
 def check_against_saved(backend: Backend, folder: Path) -> Report:

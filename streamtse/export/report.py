@@ -19,7 +19,7 @@ def relative_error(found: Array, expected: Array) -> float:
 
 class Row(NamedTuple):
     stage: str
-    errors: list[float]  # before the ring wraps, then after, where the stage runs then
+    errors: list[float]  # while the context fills, and once it is full, where the stage runs then
     limit: float
 
     @property
@@ -42,7 +42,7 @@ class Report:
             [row.stage, *[*row.errors, None][:2], row.limit, "ok" if row.passed else "FAILED"]
             for row in self.rows
         ]
-        headers = ["Relative error of", "Ring filling", "Ring wrapped", "Limit", ""]
+        headers = ["Relative error of", "Context filling", "Context full", "Limit", ""]
         table = tabulate(cells, headers, floatfmt=".1e", missingval="-")
         return f"Checked against PyTorch: {self.precision}, {self.backend}\n{table}"
 

@@ -4,11 +4,11 @@ import dataclasses
 
 from streamtse.errors import CheckpointError
 from streamtse.model.checkpoint import load_model, weights_hash
-from streamtse.model.startse import StarTSE
+from streamtse.model.network import Network
 from streamtse.runtime.manifest import Manifest
 
 
-def source_model(manifest: Manifest, name: str | None = None) -> StarTSE:
+def source_model(manifest: Manifest, name: str | None = None) -> Network:
     name = name or manifest.model
     cure = "Give the checkpoint that it was exported from with --model."
     try:

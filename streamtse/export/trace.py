@@ -13,6 +13,7 @@ import torch
 from torch import SymInt, Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from streamtse.export.graph import Graph, Traced, is_fixed
 from streamtse.export.translations import TRANSLATIONS
@@ -25,14 +26,26 @@ NEVER_FOLDED = ("expand", "expand_as", "onnx")
 
 def trace(
     step: Callable[[Tensors], Tensors], inputs: Mapping[str, TensorSpec], outputs: list[str],
-    opset: int,
+    opset: int, largest_sizes: Mapping[str, int],
 ) -> ir.Model:  # fmt: skip
-    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
-        examples = [torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in inputs.values()]
+    fakes = FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(duck_shape=False), static_shapes=True
+    )
+    # An example at either end of its range would be traced as a special case.
+    sizes = {
+        name: fakes.from_tensor(torch.empty(size // 2), static_shapes=False).shape[0]
+        for name, size in largest_sizes.items()
+    }
+    with torch.no_grad(), fakes:
+        examples = [
+            torch.empty(x.shape_at(sizes), dtype=getattr(torch, x.dtype)) for x in inputs.values()
+        ]
         recorded = make_fx(
             lambda *tensors: list(step(dict(zip(inputs, tensors, strict=True))).values()),
             pre_dispatch=True,
         )(*examples)
+    if pinned := [name for name, size in sizes.items() if is_fixed(size)]:
+        raise NotImplementedError(f"{step.__name__} works for only one value of {pinned}")
     graph = Graph(opset)
     with torch.no_grad():
         results = _Translator(recorded, graph).run(*map(graph.input, inputs, examples))

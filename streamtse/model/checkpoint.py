@@ -11,28 +11,30 @@ import torch
 from streamtse.errors import CheckpointError
 from streamtse.files import staged
 from streamtse.model.config import PRESETS, ModelConfig
-from streamtse.model.startse import StarTSE
+from streamtse.model.families import network_for
+from streamtse.model.network import Network
 from streamtse.starter import STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
-RANDOM_MODELS = {"paper-random": "paper", "tiny-random": "tiny"}
-NAMED_MODELS = ("starter", *RANDOM_MODELS)
+RANDOM_MODELS = {"paper-random": "paper", "lauratse-random": "lauratse", "tiny-random": "tiny"}
+NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
 
 
-def random_model(config: ModelConfig, seed: int = 0) -> StarTSE:
+def random_model(config: ModelConfig, seed: int = 0) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return StarTSE(config).eval()
+        return network_for(config).eval()
 
 
-def save_checkpoint(model: StarTSE, path: Path, dtype: torch.dtype = torch.float32) -> None:
-    header = {"format_version": FORMAT_VERSION, "config": dataclasses.asdict(model.config)}
+def save_checkpoint(model: Network, path: Path, dtype: torch.dtype = torch.float32) -> None:
+    config = dataclasses.asdict(model.config)
+    header = {"format_version": FORMAT_VERSION, "config": config, "untrained": model.untrained}
     tensors = {name: x.to("cpu", dtype).contiguous() for name, x in model.state_dict().items()}
     with staged(path) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {"streamtse": json.dumps(header)}))
 
 
-def load_checkpoint(path: Path) -> StarTSE:
+def load_checkpoint(path: Path) -> Network:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["streamtse"])
@@ -42,29 +44,34 @@ def load_checkpoint(path: Path) -> StarTSE:
                     f"reads up to {FORMAT_VERSION}. Upgrade streamtse."
                 )
             model = random_model(ModelConfig.from_dict(header["config"]))
+            model.untrained = header.get("untrained", False)
             model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} is damaged or is not a streamtse checkpoint ({' '.join(str(error).split())}). "
-            "Use a .safetensors file written by `streamtse train`."
+            "Use a .safetensors file from `streamtse train` or `streamtse import`."
         ) from error
     return model
 
 
-def load_model(name: str) -> StarTSE:
-    """Load `starter`, a seeded random preset such as `paper-random`, or a checkpoint's path."""
+def load_model(name: str) -> Network:
+    """Load `starter`, `lauratse`, a seeded preset such as `paper-random`, or a checkpoint's path."""
     if name in RANDOM_MODELS:
         return random_model(PRESETS[RANDOM_MODELS[name]])
+    if name == "lauratse":
+        from streamtse.model.hub import released_lauratse
+
+        return load_checkpoint(released_lauratse())
     path = STARTER_CHECKPOINT if name == "starter" else Path(name)
     if not path.is_file():
         raise CheckpointError(
             f"There is no model or checkpoint file {name}. "
-            "Choose starter, paper-random or the path of a .safetensors checkpoint."
+            "Choose starter, lauratse, paper-random or the path of a .safetensors checkpoint."
         )
     return load_checkpoint(path)
 
 
-def weights_hash(model: StarTSE) -> str:
+def weights_hash(model: Network) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode())

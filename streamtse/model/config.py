@@ -1,14 +1,25 @@
 """Model sizes and switches, and the presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
-from streamtse.chunking import SAMPLE_RATE, Chunking, frames_covering
+from streamtse.chunking import (
+    OFFLINE_CONTEXT_SECONDS,
+    SAMPLE_RATE,
+    Chunking,
+    Offline,
+    frames_covering,
+)
 from streamtse.errors import SettingError
 
 MEL_BANDS = 128
 TOKENS_PER_FRAME = 2
 STACKS = ("encoder", "selm", "arlm")
+# LauraTSE's quality falls fast below this (Table I of StarTSE's paper).
+LAURATSE_MIN_CHUNK_MS = 560
+# Live, LauraTSE reads its whole window again for each chunk, so the default is short.
+LAURATSE_WINDOW_SECONDS = 1.68
+Family = Literal["startse", "lauratse"]
 Codec = Literal["seanet", "envelope"]
 History = Literal["none", "one", "full"]
 
@@ -31,6 +42,7 @@ class ModelConfig:
     encoder: StackConfig
     selm: StackConfig
     arlm: StackConfig
+    family: Family = "startse"
     dimension: int = 128  # of encoded frames, codebook vectors and latents
     codec: Codec = "seanet"
     codec_width: int = 32  # SEANet's narrowest stage, or the envelope decoder's hidden layer
@@ -46,8 +58,9 @@ class ModelConfig:
     context_seconds: float = 15.0  # the longest seen in training, and the export's default
 
     def __post_init__(self) -> None:
-        if self.codec not in get_args(Codec) or self.history not in get_args(History):
-            raise SettingError(f"unknown codec {self.codec!r} or history {self.history!r}")
+        for name, choices in (("family", Family), ("codec", Codec), ("history", History)):
+            if getattr(self, name) not in get_args(choices):
+                raise SettingError(f"unknown {name} {getattr(self, name)!r}")
         if not 1 <= self.top_k <= self.codebook_size:
             raise SettingError("top_k must be from 1 to codebook_size")
 
@@ -59,8 +72,24 @@ class ModelConfig:
     def prefix_frames(self) -> int:
         return min(frames_covering(round(self.prefix_seconds * SAMPLE_RATE)), self.reference_frames)
 
-    def chunking(self, chunk_ms: int, context_seconds: float | None = None) -> Chunking:
+    def chunking(
+        self, chunk_ms: int | None, context_seconds: float | None = None
+    ) -> Chunking | Offline:
+        """With no chunk, the model is to run offline."""
+        if chunk_ms is None:
+            if self.family == "startse":
+                raise SettingError(
+                    "StarTSE and the starter always stream, files too. Leave out --offline."
+                )
+            return Offline(OFFLINE_CONTEXT_SECONDS if context_seconds is None else context_seconds)
         default = max(self.context_seconds, chunk_ms / 1000)
+        if self.family == "lauratse":
+            if chunk_ms < LAURATSE_MIN_CHUNK_MS:
+                raise SettingError(
+                    f"LauraTSE's quality falls fast with chunks under {LAURATSE_MIN_CHUNK_MS} ms "
+                    f"(Table I of StarTSE's paper). Use --chunk {LAURATSE_MIN_CHUNK_MS} or more."
+                )
+            default = max(LAURATSE_WINDOW_SECONDS, 2 * chunk_ms / 1000)
         return Chunking(chunk_ms, default if context_seconds is None else context_seconds)
 
     @classmethod
@@ -104,3 +133,4 @@ PRESETS = {
         context_seconds=2.0,
     ),
 }
+PRESETS["lauratse"] = replace(PRESETS["paper"], family="lauratse")

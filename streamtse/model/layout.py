@@ -20,11 +20,13 @@ class Places(NamedTuple):
 class View(NamedTuple):
     """What each query sees of each key. [slots or 1, 1, queries, keys]"""
 
-    distance: Tensor  # an index into the layout's `distances`
-    mask: Tensor  # added to the scores
+    distance: Tensor  # an index into `span` of the layout's `distances`
+    mask: Tensor | None  # added to the scores
+    span: slice = slice(None)
 
     def rows(self, queries: slice) -> "View":
-        return View(self.distance[:, :, queries], self.mask[:, :, queries])
+        mask = None if self.mask is None else self.mask[:, :, queries]
+        return View(self.distance[:, :, queries], mask, self.span)
 
 
 @dataclass(frozen=True)

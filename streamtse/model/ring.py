@@ -15,6 +15,7 @@ class CachedAttention(nn.Module):
     """One layer's cache format, and attention over it. Export targets override the methods."""
 
     table: Tensor
+    fixed_rows = False  # whether a cache must always be of its largest size
 
     def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__()
@@ -23,6 +24,10 @@ class CachedAttention(nn.Module):
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         """The parts of the cache that stand for these places."""
         return {"key": key, "value": value}
+
+    @staticmethod
+    def row_axis(part: str) -> int:
+        return 2
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         """Put `new` into `cache`, in place, from row `start` [slots] on."""
@@ -78,7 +83,31 @@ def if_active(state: Mapping[str, Tensor], name: str, new: Tensor) -> Tensors:
     return {name: torch.where(active, new, state[name])}
 
 
-class RingPass:
+class CachePass:
+    """One pass of a stack that adds its places to the caches, from row `start` [slots] on."""
+
+    def __init__(self, ring: Ring, state: Mapping[str, Tensor], view: View, start: Tensor) -> None:
+        self.updates: Tensors = {}
+        self._ring, self._state, self._view, self._start = ring, state, view, start
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached = self._ring.layers[layer]
+        cache = self._store(layer, cached.pack(heads.key, heads.value))
+        return cached(heads, cache, self._view.rows(queries))
+
+    def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
+        raise NotImplementedError("Only a ring keeps a convolution's history.")
+
+    def _store(self, layer: int, packed: Tensors) -> Tensors:
+        cached, cache = self._ring.layers[layer], {}
+        for part, new in packed.items():
+            name = f"{self._ring.name}.{layer}.{part}"
+            cache[part] = cached.write(part, self._state[name], new, self._start)
+            self.updates[name] = cache[part]
+        return cache
+
+
+class RingPass(CachePass):
     """One pass of a stack over `count` places of the current block, from `offset` on.
 
     An inactive slot needs no scratch block: it writes over the chunk that has just left its
@@ -94,19 +123,10 @@ class RingPass:
         offsets = offsets + torch.arange(count, device=chunk.device)
         queries = Places(chunk[:, None].expand_as(offsets), offsets)
         prefix_length = state["prefix_length"] if layout.prefix else None
-        self.updates: Tensors = {}
-        self._ring, self._state = ring, state
-        self._view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
-        self._start = layout.prefix + chunk % layout.blocks * layout.block + offset
+        view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
+        start = layout.prefix + chunk % layout.blocks * layout.block + offset
+        super().__init__(ring, state, view, start)
         self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
-
-    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
-        cached, cache = self._ring.layers[layer], {}
-        for part, new in cached.pack(heads.key, heads.value).items():
-            name = f"{self._ring.name}.{layer}.{part}"
-            cache[part] = cached.write(part, self._state[name], new, self._start)
-            self.updates[name] = cache[part]
-        return cached(heads, cache, self._view.rows(queries))
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         name = f"{self._ring.name}.{layer}.history"

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 STRIDES = (8, 5, 4, 2, 2)  # in the decoder's order
 
@@ -11,10 +12,11 @@ def reflect(x: Tensor, left: int, right: int) -> Tensor:
     """Pad by reflection; an input too short to reflect borrows zeros for it."""
     if left == right == 0:
         return x
-    borrowed = max(max(left, right) - x.shape[-1] + 1, 0)
-    if not borrowed:
+    length = x.shape[-1]
+    if statically_known_true(length > max(left, right)):
         return F.pad(x, (left, right), "reflect")
-    return F.pad(F.pad(x, (0, borrowed)), (left, right), "reflect")[..., :-borrowed]
+    borrowed = torch.sym_max(max(left, right) - length + 1, 0)
+    return F.pad(F.pad(x, (0, borrowed)), (left, right), "reflect")[..., : left + length + right]
 
 
 class Conv(nn.Module):
@@ -26,7 +28,8 @@ class Conv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         right = self.overhang // 2
-        x = reflect(x, self.overhang - right, right + -x.shape[-1] % self.stride)
+        to_stride = -x.shape[-1] % self.stride if self.stride > 1 else 0
+        x = reflect(x, self.overhang - right, right + to_stride)
         return self.norm(self.conv(x))
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from streamtse.model.config import StackConfig
 from streamtse.model.layout import View
 
-EVERY = slice(None)
+EVERY, LAST = slice(None), slice(-1, None)
 NORM_EPS = 1e-12
 
 
@@ -43,8 +43,9 @@ class Memory(Protocol):
 
 def position_bias(position_query: Tensor, table: Tensor, view: View) -> Tensor:
     """Transformer-XL's score for each distance, plus the mask."""
-    bias = (position_query @ table).gather(3, view.distance.expand(*position_query.shape[:3], -1))
-    return bias + view.mask.to(bias.dtype)
+    index = view.distance.expand(*position_query.shape[:3], -1)
+    bias = (position_query @ table[..., view.span]).gather(3, index)
+    return bias if view.mask is None else bias + view.mask.to(bias.dtype)
 
 
 def relative_attention(heads: Heads, table: Tensor, view: View) -> Tensor:

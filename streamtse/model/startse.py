@@ -8,15 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
-from streamtse.model.codebooks import Codebooks
-from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec, SeanetCodec
-from streamtse.model.config import MEL_BANDS, TOKENS_PER_FRAME, ModelConfig
-from streamtse.model.features import Features, after_silence
+from streamtse.model.config import ModelConfig
+from streamtse.model.features import after_silence
 from streamtse.model.layout import Layout
+from streamtse.model.network import Network
 from streamtse.model.sequence import Prefix, WholeSequence
-from streamtse.model.stack import Memory, Stack, sinusoids
+from streamtse.model.stack import LAST, Memory, Stack, sinusoids
 
-LAST = slice(-1, None)
 # A SELM block opens with the previous chunk's last frame, which the first chunk lacks.
 SELM_PADDING = 1
 
@@ -32,7 +30,6 @@ class Outputs(NamedTuple):
     context: Tensor  # [slots, mel frames, dimension]
     logits: Tensor  # [slots, codec frames, 2, codebook_size]
     latents: Tensor
-    samples: Tensor  # aligned with the mixture; the last DELAY_SAMPLES are not yet final
 
 
 class VoiceVector(nn.Module):
@@ -55,22 +52,10 @@ class VoiceVector(nn.Module):
         return encoded * (1 + scale) + shift
 
 
-class StarTSE(nn.Module):
+class StarTSE(Network):
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        dimension = config.dimension
-        self.features = Features(config)
-        self.encoder = Stack(config.encoder, MEL_BANDS, dimension)
-        self.voice_vector = VoiceVector(dimension) if config.voice_vector else None
-        self.separator = nn.Parameter(torch.randn(dimension))
-        self.task = nn.Parameter(torch.randn(dimension))
-        self.codebooks = Codebooks(config)
-        # The extra class is LauraTSE's end token. It is never drawn, but keeps the shapes equal.
-        classes = TOKENS_PER_FRAME * (config.codebook_size + 1)
-        self.selm = Stack(config.selm, dimension, classes, relu=True)
-        self.arlm = Stack(config.arlm, dimension, dimension)
-        self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
+        super().__init__(config)
+        self.voice_vector = VoiceVector(config.dimension) if config.voice_vector else None
 
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
         prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
@@ -119,18 +104,6 @@ class StarTSE(nn.Module):
         task = self.task.expand(*context.shape[:-2], 1, -1)
         return torch.cat([self.codebooks(last_tokens), context, task], -2)
 
-    def token_logits(self, selm_output: Tensor) -> Tensor:
-        return selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))[..., :-1]
-
-    def arlm_block(self, context: Tensor, tokens: Tensor) -> Tensor:
-        """[C(t), u(t)], each part with absolute positions from 0."""
-        dimension = self.config.dimension
-        parts = [
-            x * math.sqrt(dimension) + sinusoids(range(x.shape[-2]), dimension, x.device)
-            for x in (context, self.codebooks(tokens))
-        ]
-        return torch.cat(parts, -2)
-
     # The whole-sequence forward, stage by stage.
 
     def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
@@ -158,20 +131,6 @@ class StarTSE(nn.Module):
         blocks = self.arlm(x, memory).unflatten(1, (context.shape[1], -1))
         return blocks[:, :, self.codec.latent_places(chunking)].flatten(1, 2)
 
-    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking) -> Tensor:
-        mixture = after_silence(mixture)
-        if isinstance(self.codec, EnvelopeCodec):
-            return self.codec(latents, self.features.spectrum(mixture))[:, DELAY_SAMPLES:]
-        frames, chunks = chunking.codec_frames, latents.shape[1] // chunking.codec_frames
-        history = {"none": 0, "one": 1, "full": chunks}[self.config.history]
-        samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])
-        for chunk in range(chunks):
-            span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + DELAY_SAMPLES)
-            window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
-            piece, loudness = self.codec(window, mixture[:, span], loudness)
-            samples[:, span] += piece
-        return samples[:, DELAY_SAMPLES:]
-
     def log_mel(self, samples: Tensor) -> Tensor:
         return self.features(self.features.spectrum(after_silence(samples)))[0]
 
@@ -184,4 +143,4 @@ class StarTSE(nn.Module):
         context = self.context(self.log_mel(mixture), enrolment, chunking)
         logits = self.logits(context, tokens, enrolment, chunking)
         latents = self.latents(context, tokens, enrolment, chunking)
-        return Outputs(enrolment, context, logits, latents, self.decode(latents, mixture, chunking))
+        return Outputs(enrolment, context, logits, latents)

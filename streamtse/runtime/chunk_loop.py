@@ -3,9 +3,8 @@
 import numpy as np
 
 from streamtse.chunking import frames_covering
-from streamtse.errors import BackendError
 from streamtse.runtime.backends.base import Array, Backend
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.samples import Samples, finite
 
 
 def pad_reference(reference: Samples, length: int) -> tuple[Samples, int]:
@@ -30,7 +29,7 @@ class ChunkLoop:
 
     def __init__(self, backend: Backend, start: dict[str, Array], seed: int, top_k: int) -> None:
         self._manifest = manifest = backend.manifest
-        self._workspace = backend.workspace(manifest.programs["first"] + manifest.programs["next"])
+        self._workspace = backend.workspace(manifest.stream_graphs)
         for name, values in (start | {"active": np.array([1]), "top_k": np.array([top_k])}).items():
             self._workspace.write(name, values)
         self._random = np.random.default_rng(seed)
@@ -45,9 +44,4 @@ class ChunkLoop:
             "uniform", self._random.random(manifest.tensors["uniform"].shape, np.float32)
         )
         workspace.run(manifest.programs["first" if first else "next"])
-        output = workspace.read("output")[0]
-        if not np.isfinite(output).all():
-            raise BackendError(
-                "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
-            )
-        return output[manifest.delay_samples :] if first else output
+        return finite(workspace.read("output")[0])[manifest.delay_samples * first :]

@@ -5,13 +5,14 @@ import hashlib
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from streamtse.chunking import Chunking
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, Stretch, frames_covering
 from streamtse.errors import BundleError, SettingError
 from streamtse.files import sha256
 
@@ -23,8 +24,15 @@ BUILT = (".plan", ".cubin")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    shape: list[int]
+    shape: list[int]  # at its largest
     dtype: str
+    stretch: Stretch | None = None
+
+    def shape_at(self, sizes: Mapping[str, Any]) -> list[int]:
+        if not self.stretch:
+            return self.shape
+        axis, size, scale, extra = self.stretch
+        return [*self.shape[:axis], sizes[size] * scale + extra, *self.shape[axis + 1 :]]
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +87,7 @@ class Manifest:
     model: str
     weights_sha256: str
     config: dict[str, Any]
-    chunk_ms: int
+    chunk_ms: int | None  # None for an offline bundle
     context_seconds: float
     delay_samples: int
     top_k: int
@@ -89,6 +97,9 @@ class Manifest:
     programs: dict[str, list[str]]
     # Output of enrolment -> the state whose leading corner it fills. Other state starts at zero.
     starts: dict[str, str]
+    # Sizes that vary at run time, each as [least, usual, most].
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    untrained: bool = False
     opset: int = 24
     backend: str = "onnx"
     gpu: str | None = None  # the architecture that the graphs were lowered for, such as sm89
@@ -100,7 +111,40 @@ class Manifest:
 
     @property
     def chunking(self) -> Chunking:
+        if self.chunk_ms is None:
+            raise SettingError(
+                "An offline bundle reads seconds ahead, so it cannot stream. Use `extract`, or "
+                "export without --offline."
+            )
         return Chunking(self.chunk_ms, self.context_seconds)
+
+    @property
+    def offline(self) -> Offline:
+        if self.chunk_ms is not None:
+            raise SettingError("This needs an offline bundle. Run `export-engines --offline`.")
+        return Offline(self.context_seconds)
+
+    @property
+    def cut(self) -> Chunking | Offline:
+        return self.chunking if self.chunk_ms else self.offline
+
+    @property
+    def reference_samples(self) -> int:
+        return frames_covering(round(self.config["reference_seconds"] * SAMPLE_RATE)) * MEL_HOP
+
+    @property
+    def stream_graphs(self) -> list[str]:
+        programs = (graphs for name, graphs in self.programs.items() if name != "enroll")
+        return list(dict.fromkeys(graph for graphs in programs for graph in graphs))
+
+    def sizes_at(self, bound: int) -> dict[str, int]:
+        """Each size at its least (0), usual (1) or most (2)."""
+        return {name: bounds[bound] for name, bounds in self.sizes.items()}
+
+    def tensors_of(self, graph: str) -> dict[str, TensorSpec]:
+        """A graph's inputs and outputs."""
+        in_place = self.graphs[graph].in_place.items()
+        return self.buffers([graph]) | {output: self.tensors[cache] for output, cache in in_place}
 
     def buffers(self, graphs: list[str]) -> dict[str, TensorSpec]:
         """The buffers that these graphs need."""
@@ -167,7 +211,10 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
         if values.pop("sha256") != _digest(values):
             raise _damaged(folder, f"{MANIFEST} has been changed")
         del values["format_version"]
-        values["tensors"] = {name: TensorSpec(**v) for name, v in values["tensors"].items()}
+        values["tensors"] = {
+            name: TensorSpec(v["shape"], v["dtype"], v["stretch"] and Stretch(*v["stretch"]))
+            for name, v in values["tensors"].items()
+        }
         values["graphs"] = {name: GraphSpec(**v) for name, v in values["graphs"].items()}
         if values["engines"]:
             values["engines"] = EngineBuild(**values["engines"])

@@ -5,9 +5,10 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from streamtse.errors import AudioError
+from streamtse.errors import AudioError, BackendError
 
 Samples = NDArray[np.float32]
+NOTHING: Samples = np.zeros(0, np.float32)
 MIN_RATE, MAX_RATE = 4_000, 384_000
 # Full scale is 1, but unscaled 16-bit values work too. Far beyond this, powers overflow.
 MAX_AMPLITUDE = 1e6
@@ -26,6 +27,14 @@ def as_samples(audio: ArrayLike) -> Samples:
             "Give samples between -1 and 1."
         )
     return np.ascontiguousarray(array, np.float32)
+
+
+def finite(output: Samples) -> Samples:
+    if not np.isfinite(output).all():
+        raise BackendError(
+            "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
+        )
+    return output
 
 
 def check_rate(sample_rate: int) -> None:

@@ -1,6 +1,7 @@
 """Packets of any size in, the target's voice out."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Protocol, Self
 
 import numpy as np
 import soxr
@@ -8,10 +9,45 @@ from numpy.typing import ArrayLike
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import StreamClosedError
-from streamtse.runtime.chunk_loop import ChunkLoop
-from streamtse.runtime.samples import Samples, as_samples
+from streamtse.runtime.samples import NOTHING, Samples, as_samples
 
-NOTHING: Samples = np.zeros(0, np.float32)
+
+class Cutter(Protocol):
+    """Cuts audio at the model's rate into what the model reads. As much comes out as goes in."""
+
+    def feed(self, samples: Samples) -> Samples: ...
+
+    def finish(self) -> Samples: ...
+
+
+class Chunker:
+    def __init__(self, process: Callable[[Samples], Samples], chunk_samples: int) -> None:
+        self._process, self._chunk = process, np.zeros(chunk_samples, np.float32)
+        self._filled = self._owed = 0
+
+    def feed(self, samples: Samples) -> Samples:
+        self._owed += len(samples)
+        pieces = [NOTHING]
+        while len(samples):
+            taken = samples[: len(self._chunk) - self._filled]
+            self._chunk[self._filled : self._filled + len(taken)] = taken
+            self._filled += len(taken)
+            samples = samples[len(taken) :]
+            if self._filled == len(self._chunk):
+                pieces.append(self._next())
+        return np.concatenate(pieces)
+
+    def finish(self) -> Samples:
+        pieces = [NOTHING]
+        while self._owed > 0:
+            self._chunk[self._filled :] = 0
+            pieces.append(self._next())
+        return np.concatenate(pieces)
+
+    def _next(self) -> Samples:
+        output = self._process(self._chunk)[: self._owed]
+        self._filled, self._owed = 0, self._owed - len(output)
+        return output
 
 
 class _Resampler:
@@ -25,38 +61,35 @@ class _Resampler:
 class Stream:
     """One live extraction, made by `Extractor.open`. Use it from one thread at a time."""
 
-    def __init__(self, loop: ChunkLoop, chunk_samples: int, sample_rate: int) -> None:
-        self._loop: ChunkLoop | None = loop
+    def __init__(self, cutter: Cutter, sample_rate: int) -> None:
+        self._cutter: Cutter | None = cutter
         self._to_model = _Resampler(sample_rate, SAMPLE_RATE)
         self._from_model = _Resampler(SAMPLE_RATE, sample_rate)
-        self._chunk = np.zeros(chunk_samples, np.float32)
-        self._filled = 0
-        # Samples taken in and not yet given back, at the caller's rate and at the model's.
-        self._owed = self._owed_by_model = 0
+        self._owed = 0  # samples taken in and not yet given back
 
     def push(self, packet: ArrayLike) -> Samples:
         """Take mono float samples. Return the output that is ready, which may be empty."""
-        loop, samples = self._open_loop(), as_samples(packet)
-        output = self._from_model(self._feed(loop, self._to_model(samples, False)), False)
+        cutter, samples = self._open_cutter(), as_samples(packet)
+        try:
+            output = self._from_model(cutter.feed(self._to_model(samples, False)), False)
+        except BaseException:
+            self.close()  # its state is now part of the way through a chunk
+            raise
         self._owed += len(samples) - len(output)
         return output
 
     def flush(self) -> Samples:
         """End the stream and return the rest: as many samples have now come out as went in."""
-        loop = self._open_loop()
-        pieces = [self._feed(loop, self._to_model(NOTHING, True))]
-        while self._owed_by_model > 0:
-            self._chunk[self._filled :] = 0
-            pieces.append(self._process(loop)[: self._owed_by_model])
-            self._owed_by_model -= len(pieces[-1])
+        cutter = self._open_cutter()
         self.close()
+        rest = np.concatenate([cutter.feed(self._to_model(NOTHING, True)), cutter.finish()])
         # Resampling there and back rounds the length twice.
-        output = self._from_model(np.concatenate(pieces), True)[: self._owed]
+        output = self._from_model(rest, True)[: self._owed]
         return np.pad(output, (0, self._owed - len(output)))
 
     def close(self) -> None:
         """Free the stream's buffers. Audio that `flush` has not drained is dropped."""
-        self._loop = None
+        self._cutter = None
 
     def __enter__(self) -> Self:
         return self
@@ -64,30 +97,9 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open_loop(self) -> ChunkLoop:
-        if self._loop is None:
+    def _open_cutter(self) -> Cutter:
+        if self._cutter is None:
             raise StreamClosedError(
                 "This stream has been flushed or closed. Open another with `Extractor.open`."
             )
-        return self._loop
-
-    def _feed(self, loop: ChunkLoop, samples: Samples) -> Samples:
-        self._owed_by_model += len(samples)
-        pieces = [NOTHING]
-        while len(samples):
-            taken = samples[: len(self._chunk) - self._filled]
-            self._chunk[self._filled : self._filled + len(taken)] = taken
-            self._filled += len(taken)
-            samples = samples[len(taken) :]
-            if self._filled == len(self._chunk):
-                pieces.append(self._process(loop))
-                self._owed_by_model -= len(pieces[-1])
-        return np.concatenate(pieces)
-
-    def _process(self, loop: ChunkLoop) -> Samples:
-        self._filled = 0
-        try:
-            return loop.process(self._chunk)
-        except BaseException:
-            self.close()  # its state is now part of the way through a chunk
-            raise
+        return self._cutter

@@ -16,7 +16,8 @@ from streamtse.runtime.cuda.tensorrt_library import logger
 from streamtse.runtime.cuda.tensorrt_runner import EngineRunner
 from streamtse.runtime.manifest import EngineBuild
 
-PLAIN = {"bool": True, "str": "name", "None": None}
+PLAIN = {"bool": True, "str": "name", "None": None, "int": 0}
+RANGES = {"name": [[1, 1], [1, 2], [1, 3]]}
 used = set()
 
 
@@ -28,7 +29,7 @@ def check_call(function, arguments):
             kinds = [
                 type(x).__name__ if not isinstance(x, Proxy) else x.kind.__name__ for x in arguments
             ]
-            accepted = {"Logger": "logger", "bytes": "buffer"}
+            accepted = {"Logger": "logger", "bytes": "buffer", "list": "dims"}
             if all(
                 accepted.get(k, k).lower() in p.lower()
                 for k, p in zip(kinds, parameters, strict=False)
@@ -67,10 +68,14 @@ class Module:
 
 
 trt, build = Module(), EngineBuild("tensorrt", real.__version__, "sm89")
-assert _build(trt, logger(trt), Path("graph.onnx"), build, on_card=True).kind is real.IHostMemory
+assert (
+    _build(trt, logger(trt), Path("graph.onnx"), RANGES, build, on_card=True).kind
+    is real.IHostMemory
+)
 engine = trt.Runtime(logger(trt)).deserialize_cuda_engine(b"")
 resources = SimpleNamespace(keep=lambda item: item, allocate=lambda size: 256)
-bound = EngineRunner(trt, build, engine, "graph").bind({"name": 256}, resources)
+bound = EngineRunner(trt, build, engine, "graph", ["name"]).bind({"name": 256}, resources)
+bound.reshape({"name": [1, 2]})
 bound.launch(1)
 assert bound.capturable()
 if "ATTENTION_INPUT" in real.LayerType.__members__:

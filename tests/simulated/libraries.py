@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+import sympy
 from onnxruntime import InferenceSession
 
 WORKSPACE_BYTES = 4096
@@ -35,7 +36,7 @@ class Engine(OnTheCard):
         self.tensors = {
             value.name: (
                 onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type),
-                [dim.dim_value for dim in value.type.tensor_type.shape.dim],
+                [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim],
             )
             for value in (*graph.input, *graph.output)
         }
@@ -58,22 +59,42 @@ class Engine(OnTheCard):
 class Context(OnTheCard):
     def __init__(self, engine, driver):
         self.engine, self.driver, self.addresses, self.has_memory = engine, driver, {}, False
+        self.sizes = {}
+
+    def set_input_shape(self, name, shape):
+        for formula, size in zip(self.engine.tensors[name][1], shape, strict=True):
+            if isinstance(formula, str):
+                (self.sizes[sympy.sympify(formula).free_symbols.pop()],) = sympy.solve(
+                    f"{formula} - {size}"
+                )
+            elif formula != size:
+                return False
+        return True
+
+    def place(self, name):
+        """A tensor's type, shape and address, or None if they are unset or overrun its buffer."""
+        dtype, formulas = self.engine.tensors[name]
+        shape = [sympy.sympify(x).subs(self.sizes) if isinstance(x, str) else x for x in formulas]
+        if name in self.addresses and all(getattr(x, "is_number", True) for x in shape):
+            shape, address = list(map(int, shape)), self.addresses[name]
+            if self.driver.holds("device", address, math.prod(shape) * dtype.itemsize):
+                return dtype.type, shape, address
+        return None
 
     def set_device_memory(self, address, size):
         self.has_memory = self.driver.holds("device", address, WORKSPACE_BYTES)
 
     def set_tensor_address(self, name, address):
-        dtype, shape = self.engine.tensors[name]
         self.addresses[name] = address
-        size = math.prod(shape) * dtype.itemsize
-        return address % 256 == 0 and self.driver.holds("device", address, size)
+        return address % 256 == 0 and self.driver.holds("device", address, 1)
 
     def is_stream_capturable(self, stream):
         return self.engine.library.capture != "declines"
 
     def execute_async_v3(self, stream):
         engine, at = self.engine, self.addresses
-        if not (self.has_memory and self.driver.contexts and at.keys() == engine.tensors.keys()):
+        places = {name: self.place(name) for name in engine.tensors}
+        if not (self.has_memory and self.driver.contexts and all(places.values())):
             return False
         inputs = {at[name]: name for name in engine.inputs}
         shared = {
@@ -84,9 +105,9 @@ class Context(OnTheCard):
         if engine.library.capture == "breaks" and self.driver.cuStreamSynchronize(stream)[0]:
             return False
         binding = engine.session.io_binding()
-        for name, (dtype, shape) in engine.tensors.items():
+        for name, place in places.items():
             bind = binding.bind_input if name in engine.inputs else binding.bind_output
-            bind(name, "cpu", 0, dtype.type, shape, at[name])
+            bind(name, "cpu", 0, *place)
         self.driver.calls["engine launch"] += 1
         self.driver.enqueue(stream, partial(engine.session.run_with_iobinding, binding))
         return True

@@ -15,6 +15,9 @@ CHUNK_INPUTS, CHUNK_OUTPUT = ("samples", "uniform"), "output"
 class Workspace(Protocol):
     """One stream's buffers, all zero at first. Used by one thread at a time."""
 
+    def resize(self, **sizes: int) -> None:
+        """Set sizes that vary. A buffer whose shape this changes is to be written afresh."""
+
     def write(self, name: str, values: Array) -> None:
         """Set a buffer, or the leading corner of one that is still zero."""
 

@@ -22,7 +22,7 @@ class ObservedBackend:
 
 class _ObservedWorkspace:
     def __init__(self, workspace: Workspace, owner: ObservedBackend) -> None:
-        self.write, self.read = workspace.write, workspace.read
+        self.resize, self.write, self.read = workspace.resize, workspace.write, workspace.read
         self._workspace, self._owner = workspace, owner
 
     def run(self, graphs: Sequence[str]) -> None:

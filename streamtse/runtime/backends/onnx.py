@@ -45,7 +45,7 @@ class OnnxBackend:
         # TensorRT's Q/DQ pairs are to be run as written, not rewritten for the CPU.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
-        options.enable_cpu_mem_arena = graph in self.manifest.programs["next"]
+        options.enable_cpu_mem_arena = graph not in ("enroll", "codec_first")
         return open_session(folder, graph, options, "CPUExecutionProvider")
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
@@ -54,32 +54,40 @@ class OnnxBackend:
 
 class OnnxWorkspace:
     def __init__(self, backend: OnnxBackend, graphs: list[str]) -> None:
-        arena = Arena(backend.manifest.buffers(graphs))
+        self._backend, self._sizes = backend, backend.manifest.sizes_at(0)
+        self._arena = Arena(backend.manifest.buffers(graphs))
         # One large allocation gets huge pages, which the caches are read faster through.
-        self._arrays = arena.views(np.zeros(arena.size + ALIGNMENT, np.uint8))
-        values = {name: ort.OrtValue.ortvalue_from_numpy(x) for name, x in self._arrays.items()}
-        self._graphs = {}
-        for graph in set(graphs):
-            spec, session = backend.manifest.graphs[graph], backend.sessions[graph]
-            binding = session.io_binding()
-            for name in spec.inputs:
-                binding.bind_ortvalue_input(name, values[name])
-            for name in (*spec.outputs, *spec.updates, *spec.in_place):
-                binding.bind_ortvalue_output(name, values[spec.in_place.get(name, name)])
-            copies = [
-                (self._arrays[state], self._arrays[new]) for new, state in spec.updates.items()
-            ]
-            self._graphs[graph] = session, binding, copies
+        self._memory = np.zeros(self._arena.size + ALIGNMENT, np.uint8)
+        self._bound: dict[str, tuple[ort.IOBinding, list[tuple[Array, Array]]]] = {}
+
+    def _array(self, name: str) -> Array:
+        return self._arena.view(self._memory, name, self._sizes)
+
+    def _bind(self, graph: str) -> tuple[ort.IOBinding, list[tuple[Array, Array]]]:
+        spec = self._backend.manifest.graphs[graph]
+        binding = self._backend.sessions[graph].io_binding()
+        for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
+            x = self._array(spec.in_place.get(name, name))
+            bind = binding.bind_input if name in spec.inputs else binding.bind_output
+            bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+        return binding, [(self._array(state), self._array(x)) for x, state in spec.updates.items()]
+
+    def resize(self, **sizes: int) -> None:
+        if not sizes.items() <= self._sizes.items():
+            self._sizes |= sizes
+            self._bound.clear()
 
     def write(self, name: str, values: Array) -> None:
-        self._arrays[name][corner(values.shape)] = values
+        self._array(name)[corner(values.shape)] = values
 
     def run(self, graphs: Sequence[str]) -> None:
         for graph in graphs:
-            session, binding, copies = self._graphs[graph]
-            session.run_with_iobinding(binding)
+            if graph not in self._bound:
+                self._bound[graph] = self._bind(graph)
+            binding, copies = self._bound[graph]
+            self._backend.sessions[graph].run_with_iobinding(binding)
             for state, new in copies:
                 state[...] = new
 
     def read(self, name: str) -> Array:
-        return self._arrays[name].copy()
+        return self._array(name).copy()

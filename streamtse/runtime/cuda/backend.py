@@ -36,11 +36,11 @@ class CudaBackend:
                 )
                 library += " with decode kernels"
         shared.keep_values(self._runners)
-        programs = manifest.programs
-        for graphs in map(frozenset, (programs["enroll"], programs["first"] + programs["next"])):
+        for graphs in map(frozenset, (manifest.programs["enroll"], manifest.stream_graphs)):
             self._idle[graphs].append(workspace := self._create(graphs))
         self.replays = workspace.captured
         replay = "CUDA graph replay" if self.replays else "launched graph by graph"
+        replay += " of its steps" * (self.replays and bool(manifest.sizes))
         self.description = f"{library} on {device.name}, {replay}"
 
     def workspace(self, graphs: list[str]) -> Workspace:
@@ -74,6 +74,7 @@ class _Lease:
         give_back: Callable[[DeviceWorkspace], None],
     ) -> None:  # fmt: skip
         self._backend = backend  # a stream may outlive its extractor
+        self.resize = workspace.resize
         self.write, self.run, self.read = workspace.write, workspace.run, workspace.read
         weakref.finalize(self, give_back, workspace)
 

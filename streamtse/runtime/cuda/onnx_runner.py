@@ -49,19 +49,22 @@ def load_sessions(
 
 class SessionRunner:
     def __init__(self, session: Any, manifest: Manifest, graph: str) -> None:
-        self._session, self._tensors, self._spec = session, manifest.tensors, manifest.graphs[graph]
+        self._session, self._tensors = session, manifest.tensors_of(graph)
+        self._inputs = manifest.graphs[graph].inputs
 
     def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
-        session, spec, binding = self._session, self._spec, self._session.io_binding()
-        for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
-            tensor = self._tensors[spec.in_place.get(name, name)]
-            bind = binding.bind_input if name in spec.inputs else binding.bind_output
-            element = np.dtype(tensor.dtype).type
-            bind(name, "cuda", resources.device.index, element, tensor.shape, addresses[name])
+        session, binding = self._session, self._session.io_binding()
+
+        def reshape(shapes: dict[str, list[int]]) -> None:
+            for name, shape in shapes.items():
+                bind = binding.bind_input if name in self._inputs else binding.bind_output
+                element = np.dtype(self._tensors[name].dtype).type
+                bind(name, "cuda", resources.device.index, element, shape, addresses[name])
 
         def launch(stream: int) -> None:
             # A session has a stream of its own, and waits for it before it returns.
             resources.wait()
             session.run_with_iobinding(binding)
 
-        return Bound(launch, lambda: False)
+        reshape({name: spec.shape for name, spec in self._tensors.items()})
+        return Bound(launch, lambda: False, reshape=reshape)

@@ -32,12 +32,17 @@ def load_engines(
                 f"{built} cannot load {graph}.plan on {shared.device.name}. Check that the driver "
                 f"suits it (580 or later for CUDA 13 packages). If it does: {cure}"
             )
-        runners[graph] = EngineRunner(trt, built, shared.keep(engine), graph)
+        runners[graph] = EngineRunner(
+            trt, built, shared.keep(engine), graph, manifest.graphs[graph].inputs
+        )
     return f"{built.library} {built.version}", runners
 
 
 class EngineRunner:
-    def __init__(self, trt: Any, built: EngineBuild, engine: Any, graph: str) -> None:
+    def __init__(
+        self, trt: Any, built: EngineBuild, engine: Any, graph: str, inputs: list[str]
+    ) -> None:
+        self._inputs = inputs
         self._engine, self._graph, self._rtx = engine, graph, built.library == RTX
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._rtx:
@@ -57,10 +62,16 @@ class EngineRunner:
         context.set_device_memory(memory, size)
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
             _require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
+
+        def reshape(shapes: dict[str, list[int]]) -> None:
+            for name in self._inputs:
+                _require(context.set_input_shape(name, shapes[name]), f"resize {name}")
+
         return Bound(
             lambda stream: _require(context.execute_async_v3(stream), f"run {graph}"),
             # Standard TensorRT has no such query, so its capture is simply tried.
             lambda: not rtx or context.is_stream_capturable(resources.stream),
+            reshape=reshape,
         )
 
 

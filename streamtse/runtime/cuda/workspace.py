@@ -18,6 +18,8 @@ class Bound(NamedTuple):
     launch: Callable[[int], None]  # enqueues the graph on the given stream
     capturable: Callable[[], bool]  # asked after a first launch
     updates_state: bool = False  # otherwise its `updates` are copied after it
+    # Is told the shapes of its tensors, whenever any that varies has changed.
+    reshape: Callable[[dict[str, list[int]]], None] = lambda shapes: None
 
 
 class Runner(Protocol):
@@ -31,10 +33,14 @@ class DeviceWorkspace:
         self, resources: Resources, manifest: Manifest, runners: Mapping[str, Runner]
     ) -> None:
         """Allocate for the graphs in `runners`, then warm up and capture their programs."""
-        self.resources, self._manifest = resources, manifest
+        self.resources, self._manifest, self._sizes = resources, manifest, manifest.sizes_at(0)
+        self._varying = {
+            graph for graph in runners if any(x.stretch for x in manifest.buffers([graph]).values())
+        }
+        self._reshaped: set[str] = set()
         buffers = manifest.buffers(list(runners))
         inputs = {name: buffers[name] for name in CHUNK_INPUTS if name in buffers}
-        outputs = {name: spec for name, spec in buffers.items() if name == CHUNK_OUTPUT}
+        outputs = {k: spec for k, spec in buffers.items() if k == CHUNK_OUTPUT and not spec.stretch}
         # The inputs lead both arenas, so that one copy moves them all.
         self._arena, staging = Arena(inputs | buffers), Arena(inputs | outputs)
         with resources.current():
@@ -42,7 +48,7 @@ class DeviceWorkspace:
             self._addresses = {name: self._base + at for name, at in self._arena.offsets.items()}
             pinned = resources.pinned(staging.size + ALIGNMENT)
             pinned[:] = 0
-            self._staged = staging.views(pinned)
+            self._staged = {name: staging.view(pinned, name, {}) for name in staging.buffers}
             self._inputs = pinned[-pinned.ctypes.data % ALIGNMENT :][: Arena(inputs).size]
             self._bound: dict[str, Bound] = {}
             for graph, runner in runners.items():
@@ -65,6 +71,8 @@ class DeviceWorkspace:
         if "top_k" in self._addresses:
             self.write("top_k", np.array([1]))
         self.run(program)
+        if self._varying.intersection(program):
+            return  # a recording holds on to its shapes
         # An engine may refuse capture. A real fault comes up again in the run below.
         with self.resources.current(), suppress(BackendError):
             if all(self._bound[graph].capturable() for graph in program):
@@ -77,6 +85,11 @@ class DeviceWorkspace:
         with self.resources.current():
             stream = self.resources.stream
             self.resources.call("cuMemsetD8Async", self._base, 0, self._arena.size, stream)
+
+    def resize(self, **sizes: int) -> None:
+        if not sizes.items() <= self._sizes.items():
+            self._sizes |= sizes
+            self._reshaped.clear()
 
     def write(self, name: str, values: Array) -> None:
         if name in CHUNK_INPUTS:
@@ -93,7 +106,8 @@ class DeviceWorkspace:
         with resources.current():
             if len(self._inputs):
                 resources.upload(self._base, self._inputs)
-            self._replays.get(tuple(graphs), partial(self._enqueue, graphs))()
+            for part in [tuple(graphs)] if tuple(graphs) in self._replays else zip(graphs):
+                self._replays.get(part, partial(self._enqueue, part))()
             if CHUNK_OUTPUT in self._staged:
                 resources.download(self._staged[CHUNK_OUTPUT], self._addresses[CHUNK_OUTPUT])
             resources.wait()
@@ -108,11 +122,16 @@ class DeviceWorkspace:
         return values
 
     def _zeros(self, name: str) -> Array:
-        return np.zeros(self._manifest.tensors[name].shape, self._manifest.tensors[name].dtype)
+        spec = self._manifest.tensors[name]
+        return np.zeros(spec.shape_at(self._sizes), spec.dtype)
 
     def _enqueue(self, graphs: Sequence[str]) -> None:
         stream = self.resources.stream
         for graph in graphs:
+            if graph in self._varying and graph not in self._reshaped:
+                tensors = self._manifest.tensors_of(graph).items()
+                self._bound[graph].reshape({k: spec.shape_at(self._sizes) for k, spec in tensors})
+                self._reshaped.add(graph)
             self._bound[graph].launch(stream)
             if self._bound[graph].updates_state:
                 continue

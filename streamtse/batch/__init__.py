@@ -1,0 +1,1 @@
+"""Extracting from files: one, or a folder or list of them."""

@@ -1,0 +1,144 @@
+"""Turns a folder, a CSV or a pair of Kaldi lists into jobs, each with an output of its own."""
+
+import hashlib
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from streamtse.audio import audio_files
+from streamtse.errors import SettingError
+from streamtse.tables import read_lines, read_table
+
+TABLES, KALDI = (".csv", ".tsv"), ".scp"
+# As Libri2Mix's metadata names them.
+COLUMN_ALIASES = {"mixture_path": "mixture", "reference_path": "reference", "mixture_id": "id"}
+
+
+class Job(NamedTuple):
+    mixture: Path
+    reference: Path
+    output: str  # within the output folder
+
+
+class Fault(NamedTuple):
+    """An entry that cannot become a job. The others still run."""
+
+    message: str
+
+
+def is_batch(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() in (*TABLES, KALDI)
+
+
+def read_jobs(source: Path, reference: Path | None, output: Path) -> list[Job | Fault]:
+    if reference and not reference.exists():
+        raise SettingError(f"There is no file {reference}. Check the path.")
+    if source.suffix.lower() in TABLES and not source.is_dir():
+        entries = _from_table(source, reference)
+    elif reference is None:
+        raise SettingError("Name the voice with --reference: one file, a folder or an .scp list.")
+    elif source.is_dir():
+        entries = _from_folder(source, reference, output)
+    else:
+        entries = _from_kaldi(source, reference)
+    return _with_distinct_outputs(list(dict.fromkeys(entries)))
+
+
+def _one_voice(reference: Path, source: Path) -> Path:
+    if is_batch(reference):
+        raise SettingError(f"{reference} cannot be paired with {source}. Give one audio file.")
+    return reference
+
+
+def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Fault]:
+    """With a folder of references, each has its mixture's relative path, in any format."""
+    if output.resolve() in (folder.resolve(), reference.resolve()):
+        raise SettingError(f"{output} holds the inputs. Name another output folder.")
+    inside = [x.resolve() for x in (output, reference) if folder.resolve() in x.resolve().parents]
+    mixtures = [x for x in audio_files(folder) if not any(map(x.resolve().is_relative_to, inside))]
+    if not mixtures:
+        raise SettingError(f"{folder} holds no WAV, FLAC, Ogg or MP3 mixtures. Check the path.")
+    if not reference.is_dir():
+        return [Job(x, _one_voice(reference, folder), str(x.relative_to(folder))) for x in mixtures]
+    voices = defaultdict(list)
+    for path in audio_files(reference):
+        voices[path.relative_to(reference).with_suffix("")].append(path)
+    entries: list[Job | Fault] = []
+    for mixture in mixtures:
+        name = mixture.relative_to(folder)
+        found = voices[name.with_suffix("")]
+        wanted = f"{reference / name.with_suffix('')}.*"
+        entries.append(
+            Job(mixture, found[0], str(name))
+            if len(found) == 1
+            else Fault(f"{mixture} has {len(found)} references. Give it one, as {wanted}.")
+        )
+    return entries
+
+
+def _from_table(path: Path, reference: Path | None) -> list[Job | Fault]:
+    """Paths are relative to the list. `reference` serves the rows that name none."""
+    required = ("mixture",) if reference else ("mixture", "reference")
+    default = reference and _one_voice(reference, path)
+    entries: list[Job | Fault] = []
+    for line, cells in read_table(path, required, COLUMN_ALIASES):
+        voice = path.parent / cells["reference"] if cells.get("reference") else default
+        if not (cells["mixture"] and voice):
+            entries.append(Fault(f"Line {line} of {path} lacks a mixture or reference. Add it."))
+            continue
+        mixture = path.parent / cells["mixture"]
+        entries.append(
+            Job(mixture, voice, _file_name(cells.get("id") or f"{mixture.stem}__{voice.stem}"))
+        )
+    return entries
+
+
+def _from_kaldi(path: Path, reference: Path) -> list[Job | Fault]:
+    """As in Kaldi, paths are relative to the working directory."""
+    voices = _read_kaldi(reference) if reference.suffix.lower() == KALDI else None
+    entries: list[Job | Fault] = []
+    for key, mixture in _read_kaldi(path).items():
+        missing = Fault(f"{key} is not in {reference}. Add its reference there.")
+        voice = _one_voice(reference, path) if voices is None else voices.get(key, missing)
+        if isinstance(mixture, Path) and isinstance(voice, Path):
+            entries.append(Job(mixture, voice, _file_name(key)))
+        else:
+            entries += [entry for entry in (mixture, voice) if isinstance(entry, Fault)][:1]
+    return entries
+
+
+def _read_kaldi(path: Path) -> dict[str, Path | Fault]:
+    entries: dict[str, Path | Fault] = {}
+    for line in filter(None, map(str.strip, read_lines(path))):
+        key, target = [*line.split(None, 1), ""][:2]
+        if key in entries:
+            entries[key] = Fault(f"{key} is in {path} twice. Give each line a key of its own.")
+        elif target.endswith("|") or target.startswith("|"):
+            entries[key] = Fault(f"{key} in {path} is a command, which is never run. Name a file.")
+        else:
+            entries[key] = (
+                Path(target) if target else Fault(f"{key} in {path} has no file. Add it.")
+            )
+    if not entries:
+        raise SettingError(f"{path} is empty. Give it a line `KEY FILE` for each recording.")
+    return entries
+
+
+def _file_name(key: str) -> str:
+    """A key is a name, never a path."""
+    return re.sub(r'^\.|[\x00-\x1f/\\:*?"<>|]', "_", key) + ".wav"
+
+
+def _with_distinct_outputs(entries: list[Job | Fault]) -> list[Job | Fault]:
+    """Names that clash, even on a disk that ignores case, each get a tag made from their inputs."""
+    uses = Counter(job.output.casefold() for job in entries if isinstance(job, Job))
+
+    def tagged(job: Job) -> Job:
+        tag = hashlib.sha256(bytes(job.mixture.resolve()) + b"\0" + bytes(job.reference.resolve()))
+        name = Path(job.output)
+        return job._replace(output=str(name.with_stem(f"{name.stem}-{tag.hexdigest()[:8]}")))
+
+    return [
+        tagged(x) if isinstance(x, Job) and uses[x.output.casefold()] > 1 else x for x in entries
+    ]

@@ -1,0 +1,58 @@
+"""Extracts from one file into another, in memory that does not grow with its length."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from tqdm import tqdm
+
+from streamtse.audio import AudioFile, audio_writer, read_model_rate, read_voice
+from streamtse.chunking import SAMPLE_RATE
+from streamtse.errors import AudioError
+from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.passages import check_published_length
+from streamtse.runtime.samples import Samples
+
+REMEMBERED_VOICES = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    top_k: int | None = None
+    as_published: bool = False
+
+
+class FileExtractor:
+    def __init__(self, load: Callable[[], Extractor], options: Options) -> None:
+        """`load` is called once the files have been checked, as a first export takes a while."""
+        self.load, self.options = lru_cache(load), options
+        self._read_voice = lru_cache(REMEMBERED_VOICES)(read_voice)
+
+    def __call__(self, mixture: Path, reference: Path, output: Path) -> None:
+        seed, top_k = self.options.seed, self.options.top_k
+        voice = self._read_voice(reference)
+        with AudioFile(mixture) as source:
+            if not source.frames:
+                raise AudioError(f"{mixture} holds no samples. Check how it was recorded or saved.")
+            if output.exists() and any(map(output.samefile, (mixture, reference))):
+                raise AudioError(f"{output} is one of the inputs. Name another output file.")
+            rate = SAMPLE_RATE if self.options.as_published else source.samplerate
+            with audio_writer(output, rate, source.subtype) as write:
+                extractor = self.load()
+                if self.options.as_published:
+                    pair = _whole(extractor, mixture=mixture, reference=reference)
+                    write(extractor.extract_as_published(*pair, seed=seed, top_k=top_k))
+                    return
+                seconds = -(-source.frames // rate)
+                pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
+                for piece in extractor.extract_pieces(pieces, voice, rate, seed, top_k):
+                    write(piece)
+
+
+def _whole(extractor: Extractor, **paths: Path) -> list[Samples]:
+    for name, path in paths.items():
+        with AudioFile(path) as file:
+            check_published_length(extractor.backend, name, file.frames / file.samplerate)
+    return list(map(read_model_rate, paths.values()))

@@ -1,0 +1,76 @@
+"""Runs a batch's jobs. A journal beside the outputs says what each was made from."""
+
+import dataclasses
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from streamtse.batch.jobs import Fault, Job
+from streamtse.batch.one_file import FileExtractor
+from streamtse.errors import AudioError, BackendError, SettingError
+
+JOURNAL = ".streamtse-journal"
+
+
+class _Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.entries: dict[str, Any] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError, TypeError):  # a kill may have cut the line short
+                self.entries.update([json.loads(line)])
+
+    def note(self, output: str, inputs: list[str], version: Any) -> None:
+        with self._path.open("a") as file:
+            file.write("\n" + json.dumps([output, {"inputs": inputs, "version": version}]))
+
+
+def run_batch(
+    entries: list[Job | Fault], folder: Path, extract: FileExtractor, report: Callable[[str], None]
+) -> Counter[str]:
+    """Return how many entries were written, skipped and failed."""
+    manifest, outcomes = extract.load().backend.manifest, Counter[str]()
+    settings = [manifest.files, dataclasses.asdict(extract.options)]
+    settings_hash = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / f"{JOURNAL}.lock", timeout=0):
+            journal = _Journal(folder / JOURNAL)
+            for entry in tqdm(entries, "Files", unit="file", disable=None):
+                try:
+                    if isinstance(entry, Fault):
+                        raise AudioError(entry.message)
+                    outcomes[_run(entry, folder, extract, journal, settings_hash)] += 1
+                except (AudioError, BackendError, OSError) as error:
+                    report(str(error) if isinstance(entry, Fault) else f"{entry.output}: {error}")
+                    outcomes["failed"] += 1
+    except Timeout as error:
+        raise SettingError(f"Another batch is writing to {folder}. Wait for it to end.") from error
+    return outcomes
+
+
+def _run(job: Job, folder: Path, extract: FileExtractor, journal: _Journal, settings: str) -> str:
+    output, paths = folder / job.output, (job.mixture, job.reference)
+    inputs = [str(path.resolve()) for path in paths]
+    version = [settings, *([x.stat().st_size, x.stat().st_mtime_ns] for x in paths if x.is_file())]
+    if output.exists():
+        known = journal.entries.get(job.output, {})
+        if known.get("inputs") != inputs:
+            raise AudioError(
+                f"{output} is there already, and was not made from these inputs. Move it away, or "
+                "name another output folder."
+            )
+        if known["version"] == version:
+            return "skipped"
+    # Claimed first, so that a kill just after the file appears does not disown it.
+    journal.note(job.output, inputs, None)
+    extract(job.mixture, job.reference, output)
+    journal.note(job.output, inputs, version)
+    return "written"

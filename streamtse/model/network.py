@@ -1,0 +1,61 @@
+"""The parts that StarTSE and its parent LauraTSE have in common. They differ in their sequences."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from streamtse.chunking import Chunking
+from streamtse.model.codebooks import Codebooks
+from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec, SeanetCodec
+from streamtse.model.config import MEL_BANDS, TOKENS_PER_FRAME, ModelConfig
+from streamtse.model.features import Features, after_silence
+from streamtse.model.stack import Stack, sinusoids
+
+
+class Network(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.untrained = False  # set on weights that are only a starting point for training
+        dimension = config.dimension
+        self.features = Features(config)
+        self.encoder = Stack(config.encoder, MEL_BANDS, dimension)
+        self.separator = nn.Parameter(torch.randn(dimension))
+        self.task = nn.Parameter(torch.randn(dimension))
+        self.codebooks = Codebooks(config)
+        # The extra class is LauraTSE's end token.
+        classes = TOKENS_PER_FRAME * (config.codebook_size + 1)
+        self.selm = Stack(config.selm, dimension, classes, relu=True)
+        self.arlm = Stack(config.arlm, dimension, dimension)
+        self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
+
+    def token_logits(self, selm_output: Tensor, with_end: bool = False) -> Tensor:
+        logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))
+        return logits if with_end else logits[..., :-1]
+
+    def arlm_block(self, context: Tensor, tokens: Tensor, longest: int | None = None) -> Tensor:
+        """[context, tokens], each part with absolute positions from 0.
+
+        Lengths that are not known until run time need a bound, `longest`.
+        """
+        dimension, parts = self.config.dimension, []
+        for x in (context, self.codebooks(tokens)):
+            positions = sinusoids(range(longest or x.shape[-2]), dimension, x.device)
+            parts.append(x * math.sqrt(dimension) + positions[: x.shape[-2]])
+        return torch.cat(parts, -2)
+
+    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking) -> Tensor:
+        """A whole stream's samples, aligned with the mixture. The last hop is not yet final."""
+        mixture = after_silence(mixture)
+        if isinstance(self.codec, EnvelopeCodec):
+            return self.codec(latents, self.features.spectrum(mixture))[:, DELAY_SAMPLES:]
+        frames, chunks = chunking.codec_frames, latents.shape[1] // chunking.codec_frames
+        history = {"none": 0, "one": 1, "full": chunks}[self.config.history]
+        samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])
+        for chunk in range(chunks):
+            span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + DELAY_SAMPLES)
+            window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
+            piece, loudness = self.codec(window, mixture[:, span], loudness)
+            samples[:, span] += piece
+        return samples[:, DELAY_SAMPLES:]
