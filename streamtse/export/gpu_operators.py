@@ -91,7 +91,7 @@ class WideTimeNorm(nn.Module):
 class FusedAttention(CachedAttention):
     """Opset 24: TensorRT's in-place cache update, and its fused attention."""
 
-    fixed_rows = True
+    fixed_rows, query_parts = True, 1
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
@@ -100,7 +100,7 @@ class FusedAttention(CachedAttention):
 class ScatteredAttention(CachedAttention):
     """Opset 20, which has neither."""
 
-    fixed_rows = True
+    fixed_rows, query_parts = True, 1
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         inputs = (cache, self.rows(new, start), new)

@@ -7,6 +7,7 @@ rows, so graphs made of these must have a single slot.
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, quantise
 from streamtse.export.operators import FusedLstm, operator, tensor_scatter
@@ -64,8 +65,8 @@ class Int8Upsample(nn.Module):
         self.linear = Int8Linear(weight, conv.bias.repeat(stride))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.pad(x.mT, (0, 0, 1, 1))
-        y = self.linear(torch.cat([x[:, 1:], x[:, :-1]], 2))
+        x = x.mT
+        y = self.linear(torch.cat([F.pad(x, (0, 0, 0, 1)), F.pad(x, (0, 0, 1, 0))], 2))
         return y.reshape(y.shape[0], -1, self.outputs).mT
 
 
@@ -100,6 +101,7 @@ class Int8Attention(CachedAttention):
     table_offset: Tensor
     hidden_bias: Tensor
     step_bias: Tensor
+    table_parts = ("table", "table_scale", "table_offset", "step_bias")
 
     def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__(attention, distances)
@@ -127,19 +129,22 @@ class Int8Attention(CachedAttention):
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, self.row_axis(part))
 
+    def tables(self, span: slice) -> Tensors:
+        tables = {name: getattr(self, name)[..., span] for name in self.table_parts}
+        return tables | {"step_bias": tables["step_bias"] + self._hidden(tables["table"])}
+
+    def _hidden(self, table: Tensor) -> Tensor:
+        return self.hidden_bias[-table.shape[2] :]
+
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
-        whole = view.span.stop is None
-        span = view.span if whole else slice(view.span.start, view.span.stop + 1)
-        table, scale = self.table[..., span], self.table_scale[..., span]
-        hidden_bias = self.hidden_bias[-table.shape[2] :]
-        if heads.content_query.shape[2] == 1:
+        table, scale = cache["table"], cache["table_scale"]
+        if statically_known_true(heads.content_query.shape[2] == 1):
             row = _UnsignedRow(heads.content_query)
             scores = row.times(cache["key"], cache["key_scale"], cache["key_offset"])
-            by_distance = row.times(table, scale, self.table_offset[..., span])
-            by_distance = by_distance + (self.step_bias[..., span] + hidden_bias)
+            by_distance = row.times(table, scale, cache["table_offset"]) + cache["step_bias"]
         else:
             scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
-            by_distance = int8_matmul(heads.position_query, table, scale, hidden_bias)
+            by_distance = int8_matmul(heads.position_query, table, scale, self._hidden(table))
         index = view.distance
         if view.mask is not None:
             index = torch.where(view.mask < 0, table.shape[2] - 1, index)

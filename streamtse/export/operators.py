@@ -47,21 +47,22 @@ class Elu(nn.Module):
     """TensorRT-RTX cannot build Elu after an LSTM, and ONNX Runtime's is slower than this."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.maximum(x, torch.minimum(x, x.new_zeros(())).exp() - 1)
+        return torch.maximum(x, x.clamp(max=0).exp() - 1)
 
 
 class TimeNorm(nn.Module):
-    """GroupNorm with one group. ONNX's own expands to twice as many passes over the signal."""
+    """GroupNorm with one group. ONNX Runtime's own makes more passes, on one thread."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.flatten(1)[:, None]
-        inputs = (flat, torch.ones(1), torch.zeros(1))
-        flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
-        return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
+        by_channel = operator("ReduceSumSquare", (x, torch.tensor([2])), x.dtype, (*x.shape[:2], 1))
+        mean = x.mean(2, keepdim=True).mean(1, keepdim=True)
+        variance = by_channel.mean(1, keepdim=True) / x.shape[2] - mean * mean
+        scale = self.norm.weight[:, None] / (variance.clamp(min=0) + self.norm.eps).sqrt()
+        return x * scale + (self.norm.bias[:, None] - mean * scale)
 
 
 class InPlaceAttention(CachedAttention):
@@ -70,7 +71,7 @@ class InPlaceAttention(CachedAttention):
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         query = heads.content_query * heads.content_query.shape[3] ** -0.5
-        scores = query @ cache["key"].mT + position_bias(heads.position_query, self.table, view)
+        scores = query @ cache["key"].mT + position_bias(heads.position_query, cache["table"], view)
         return scores.softmax(3) @ cache["value"]
 
 

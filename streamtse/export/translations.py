@@ -124,6 +124,9 @@ def _arange(g: Graph, out: Tensor, stop: Size, **_: Any) -> ir.Value:
 def _transpose(g: Graph, out: Tensor, x: Traced, first: int = -2, second: int = -1) -> ir.Value:
     order = list(range(out.ndim))
     order[first], order[second] = order[second], order[first]
+    moved = [axis for axis in order if formula(x.like.shape[axis]) != 1]
+    if moved == sorted(moved):
+        return _reshape(g, out, x)
     return g.op("Transpose", x, perm=order)
 
 
@@ -276,5 +279,5 @@ def _attention(
     if g.opset >= FIRST_OPSET_WITH_ATTENTION:
         return g.op("Attention", query, key, value, bias)
     scaled = g.op("Mul", query, g.value(query.like.shape[3] ** -0.5, out.dtype))
-    scores = g.op("Add", g.op("MatMul", scaled, _transpose(g, out, key)), bias)
+    scores = g.op("Add", g.op("MatMul", scaled, g.op("Transpose", key, perm=[0, 1, 3, 2])), bias)
     return g.op("MatMul", g.op("Softmax", scores, axis=3), value)

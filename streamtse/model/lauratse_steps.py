@@ -12,12 +12,12 @@ from streamtse.model.config import TOKENS_PER_FRAME
 from streamtse.model.lauratse import LauraTSE
 from streamtse.model.layout import HIDDEN, Layout
 from streamtse.model.level import levelled_segment
-from streamtse.model.passage import Passage, next_place
+from streamtse.model.passage import NextPlace, Passage, step_tables
 from streamtse.model.ring import CachedAttention, Ring, Tensors
 from streamtse.model.stack import LAST
 from streamtse.model.steps import State, Steps, at_frame
 
-MARKERS = 3  # start, separator and task
+EXTRA_PLACES = 4  # start, separator, task, and the spare distance of `Ring.span`
 USUAL_SECONDS = 5
 
 
@@ -36,9 +36,10 @@ class LauraSteps(Steps):
         if isinstance(chunking, Offline):
             reference = mixture
         self.new_frames = frames if isinstance(chunking, Offline) else chunking.codec_frames
-        self.places = reference + mixture + MARKERS + frames
+        self.parts = attention.query_parts
+        self.places = reference + mixture + EXTRA_PLACES + frames
         self.encoder_ring, self.selm_ring, self.arlm_ring = self.rings = [
-            Ring(name, getattr(model, name), Layout(places, causal=False), attention)
+            Ring(name, getattr(model, name), Layout(places + 1, causal=False), attention)
             for name, places in (("encoder", mixture), ("selm", self.places), ("arlm", self.places))
         ]
         most = {
@@ -46,7 +47,7 @@ class LauraSteps(Steps):
             "mel_frames": mixture,
             "prompt": frames,
             "frames": frames,
-            "rows": self.places,
+            "rows": self.selm_ring.layout.capacity,
         }
         usual = min(USUAL_SECONDS / chunking.context_seconds, 1)
         self.sizes = {name: [1, max(round(usual * size), 2), size] for name, size in most.items()}
@@ -59,8 +60,10 @@ class LauraSteps(Steps):
             "prompt": Stretch(1, "prompt"),
             "spoken": Stretch(1, "frames"),
         }
-        for name in self.caches(1) if "rows" in self.sizes else ():
-            self.stretches[name] = Stretch(attention.row_axis(name.rpartition(".")[2]), "rows")
+        if "rows" in self.sizes:
+            for name in self.caches(1):
+                self.stretches[name] = Stretch(attention.row_axis(name.rpartition(".")[2]), "rows")
+            self.stretches |= dict.fromkeys(step_tables(self.selm_ring, 2), Stretch(2, "rows"))
         if isinstance(chunking, Offline):
             self.stretches["latents"] = Stretch(1, "frames")
             for name in ("mixture", "decoded", "output"):
@@ -106,18 +109,24 @@ class LauraSteps(Steps):
         """`prompt` is a row that stands for the task, then the frames that are already spoken."""
         prefix = self.model.selm_prefix(state["reference"], state["context"])
         x = torch.cat([prefix, self.model.selm_inputs(state["prompt"])], 1)
-        memory = Passage(self.selm_ring, x, prefix.shape[1], state)
+        memory = Passage(self.selm_ring, x, self.parts, prefix.shape[1], state)
         # The end token is never the first, which would leave nothing to decode.
         logits = self.model.token_logits(self.model.selm(x, memory, LAST))
         frame = state["top_k"] - state["top_k"]
         tokens = torch.zeros_like(state["uniform"], dtype=torch.int64)
         drawn = self._draw(state, logits, frame, tokens)
-        return {"logits": logits, "length": frame + x.shape[1], **drawn, **memory.updates}
+        tables = self._step_tables(state) if "rows" in self.sizes else {}
+        length = frame + x.shape[1]
+        return {"logits": logits, "length": length, **drawn, **memory.updates, **tables}
+
+    def _step_tables(self, state: State) -> Tensors:
+        return step_tables(self.selm_ring, state["selm.0.value"].shape[2])
 
     def selm_step(self, state: State) -> Tensors:
         model, frame, tokens = self.model, state["frame"], state["tokens"]
         x = model.codebooks(at_frame(tokens, (frame - 1).clamp(min=0)))
-        output = model.selm(x, memory := next_place(self.selm_ring, state))
+        tables = state if "rows" in self.sizes else self._step_tables(state)
+        output = model.selm(x, memory := NextPlace(self.selm_ring, state, tables))
         logits = model.token_logits(output, with_end=True)
         end = torch.arange(logits.shape[3], device=x.device) == model.config.codebook_size
         barred = torch.where(end & (state["may_end"][:, None, None, None] == 0), HIDDEN, 0.0)
@@ -129,7 +138,7 @@ class LauraSteps(Steps):
         joined = self.model.joined(state["reference"], state["context"])
         x = self.model.arlm_block(joined, state["spoken"], self.places)
         kept = state["spoken"].shape[1] if isinstance(self.chunking, Offline) else self.new_frames
-        return {"latents": self.model.arlm(x, Passage(self.arlm_ring, x), slice(-kept, None))}
+        return {"latents": self.model.arlm(x, Passage(self.arlm_ring, x, self.parts), slice(-kept, None))}
 
     def codec_segment(self, state: State) -> Tensors:
         assert isinstance(self.chunking, Offline)

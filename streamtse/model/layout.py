@@ -20,13 +20,12 @@ class Places(NamedTuple):
 class View(NamedTuple):
     """What each query sees of each key. [slots or 1, 1, queries, keys]"""
 
-    distance: Tensor  # an index into `span` of the layout's `distances`
+    distance: Tensor  # an index into the position table
     mask: Tensor | None  # added to the scores
-    span: slice = slice(None)
 
     def rows(self, queries: slice) -> "View":
         mask = None if self.mask is None else self.mask[:, :, queries]
-        return View(self.distance[:, :, queries], mask, self.span)
+        return View(self.distance[:, :, queries], mask)
 
 
 @dataclass(frozen=True)

@@ -1,49 +1,76 @@
 """A stack's memory over a passage whose length is not known until run time."""
 
+import itertools
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from streamtse.model.layout import HIDDEN, View
-from streamtse.model.ring import CachePass, Ring
-from streamtse.model.stack import Attention, Heads
+from streamtse.model.ring import CachePass, Ring, Tensors
+from streamtse.model.stack import EVERY, Attention, Heads
 
 
 class Passage(CachePass):
     """One pass over all of `x`. Places from `causal_from` on are hidden from those before them.
 
-    Given a `state`, it also fills the front of the caches, for `next_place` to go on from.
+    Given a `state`, it also fills the front of the caches, for `NextPlace` to go on from.
     """
 
     def __init__(
-        self, ring: Ring, x: Tensor, causal_from: int | None = None,
+        self, ring: Ring, x: Tensor, parts: int = 1, causal_from: int | None = None,
         state: Mapping[str, Tensor] | None = None,
     ) -> None:  # fmt: skip
-        count, zero, mask = x.shape[1], -ring.layout.distances.start, None
-        place = torch.arange(count, device=x.device)
-        distance = (place[:, None] - place)[None, None]
-        if causal_from is not None:
-            mask = torch.where((distance >= 0) | (place < causal_from), 0.0, HIDDEN)
-        view = View(distance + (count - 1), mask, slice(zero - count + 1, zero + count))
-        super().__init__(
-            ring, state or {}, view, torch.zeros(1, dtype=torch.int64, device=x.device)
-        )
+        super().__init__(ring, state or {}, torch.zeros(1, dtype=torch.int64, device=x.device))
+        self._count, self._causal_from = x.shape[1], causal_from
+        self._borders = [self._count * part // parts for part in range(parts + 1)]
+        self._views = [self._view(*ends) for ends in itertools.pairwise(self._borders)]
+
+    def _view(self, first: int, end: int) -> tuple[View, slice]:
+        """For the queries from `first` to `end`, with the span of distances that they need."""
+        count, device, mask = self._count, self._start.device, None
+        key = torch.arange(count, device=device)
+        distance = ((torch.arange(end - first, device=device) + first)[:, None] - key)[None, None]
+        if self._causal_from is not None:
+            mask = torch.where((distance >= 0) | (key < self._causal_from), 0.0, HIDDEN)
+        least = first - count + 1
+        return View(distance - least, mask), self._ring.span(least, end)
 
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
         cached = self._ring.layers[layer]
         packed = cached.pack(heads.key, heads.value)
         if self._state:
             self._store(layer, packed)
-        return cached(heads, packed, self._view.rows(queries))
+        if queries is not EVERY:  # then they are the last few
+            view, span = self._view(self._count - heads.content_query.shape[2], self._count)
+            return cached(heads, packed | cached.tables(span), view)
+        attended = []
+        for ends, (view, span) in zip(itertools.pairwise(self._borders), self._views, strict=True):
+            part = Heads(*(query[:, :, slice(*ends)] for query in heads[:2]), *heads[2:])
+            attended.append(cached(part, packed | cached.tables(span), view))
+        return torch.cat(attended, 2)
 
 
-def next_place(ring: Ring, state: Mapping[str, Tensor]) -> CachePass:
+def step_tables(ring: Ring, rows: int) -> Tensors:
+    """The position tables for a cache of this many rows, cut once for all of its steps."""
+    return {
+        f"{ring.name}.{layer}.{part}": table
+        for layer, cached in enumerate(ring.layers)
+        for part, table in cached.tables(ring.span(0, rows - 1)).items()
+    }
+
+
+class NextPlace(CachePass):
     """A pass over the one place after the `length` that the caches hold."""
-    rows, zero = state[f"{ring.name}.0.value"].shape[2], -ring.layout.distances.start
-    length = state["length"]
-    distance = length[:, None, None, None] - torch.arange(rows, device=length.device)
-    mask = torch.where(distance >= 0, 0.0, HIDDEN)
-    return CachePass(
-        ring, state, View(distance.clamp(min=0), mask, slice(zero, zero + rows)), length
-    )
+
+    def __init__(self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]) -> None:
+        super().__init__(ring, state, state["length"])
+        rows = torch.arange(state[f"{ring.name}.0.value"].shape[2], device=self._start.device)
+        distance = self._start[:, None, None, None] - rows
+        self._view = View(distance.clamp(min=0), torch.where(distance >= 0, 0.0, HIDDEN))
+        self._tables = tables
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached = self._ring.layers[layer]
+        tables = {k: self._tables[f"{self._ring.name}.{layer}.{k}"] for k in cached.table_parts}
+        return cached(heads, self._store(layer, cached.pack(heads.key, heads.value)) | tables, self._view)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.model.layout import Layout, Places, View
-from streamtse.model.stack import Attention, Heads, Stack, relative_attention
+from streamtse.model.stack import EVERY, Attention, Heads, Stack, relative_attention
 
 Tensors = dict[str, Tensor]
 
@@ -15,11 +15,18 @@ class CachedAttention(nn.Module):
     """One layer's cache format, and attention over it. Export targets override the methods."""
 
     table: Tensor
+    table_parts: tuple[str, ...] = ("table",)
     fixed_rows = False  # whether a cache must always be of its largest size
+    # A passage's queries are taken in this many runs. Each needs a shorter span of distances.
+    query_parts = 4
 
     def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__()
         self.register_buffer("table", attention.position_table(distances).detach())
+
+    def tables(self, span: slice) -> Tensors:
+        """What attention reads for a span of distances, on the last axis."""
+        return {"table": self.table[..., span]}
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         """The parts of the cache that stand for these places."""
@@ -40,7 +47,7 @@ class CachedAttention(nn.Module):
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         heads = heads._replace(key=cache["key"], value=cache["value"])
-        return relative_attention(heads, self.table, view)
+        return relative_attention(heads, cache["table"], view)
 
 
 class Ring(nn.Module):
@@ -54,6 +61,11 @@ class Ring(nn.Module):
         self.dtypes = [layer.attention.dtype for layer in stack.each_layer()]
         self.layers = [attention(layer.attention, layout.distances) for layer in stack.each_layer()]
         self.registered = nn.ModuleList(self.layers)
+
+    def span(self, least: int, end: int) -> slice:
+        """Where these distances are in the tables, with one more that hidden keys may look up."""
+        zero = -self.layout.distances.start
+        return slice(zero + least, zero + end + 1)
 
     def pack(self, layers: list[tuple[Tensor, Tensor]]) -> Tensors:
         """Name each layer's keys and values as state."""
@@ -86,14 +98,9 @@ def if_active(state: Mapping[str, Tensor], name: str, new: Tensor) -> Tensors:
 class CachePass:
     """One pass of a stack that adds its places to the caches, from row `start` [slots] on."""
 
-    def __init__(self, ring: Ring, state: Mapping[str, Tensor], view: View, start: Tensor) -> None:
+    def __init__(self, ring: Ring, state: Mapping[str, Tensor], start: Tensor) -> None:
         self.updates: Tensors = {}
-        self._ring, self._state, self._view, self._start = ring, state, view, start
-
-    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
-        cached = self._ring.layers[layer]
-        cache = self._store(layer, cached.pack(heads.key, heads.value))
-        return cached(heads, cache, self._view.rows(queries))
+        self._ring, self._state, self._start = ring, state, start
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         raise NotImplementedError("Only a ring keeps a convolution's history.")
@@ -123,10 +130,14 @@ class RingPass(CachePass):
         offsets = offsets + torch.arange(count, device=chunk.device)
         queries = Places(chunk[:, None].expand_as(offsets), offsets)
         prefix_length = state["prefix_length"] if layout.prefix else None
-        view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
-        start = layout.prefix + chunk % layout.blocks * layout.block + offset
-        super().__init__(ring, state, view, start)
+        super().__init__(ring, state, layout.prefix + chunk % layout.blocks * layout.block + offset)
+        self._view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
         self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached = self._ring.layers[layer]
+        cache = self._store(layer, cached.pack(heads.key, heads.value))
+        return cached(heads, cache | cached.tables(EVERY), self._view.rows(queries))
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         name = f"{self._ring.name}.{layer}.history"

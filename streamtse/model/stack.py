@@ -44,7 +44,7 @@ class Memory(Protocol):
 def position_bias(position_query: Tensor, table: Tensor, view: View) -> Tensor:
     """Transformer-XL's score for each distance, plus the mask."""
     index = view.distance.expand(*position_query.shape[:3], -1)
-    bias = (position_query @ table[..., view.span]).gather(3, index)
+    bias = (position_query @ table).gather(3, index)
     return bias if view.mask is None else bias + view.mask.to(bias.dtype)
 
 

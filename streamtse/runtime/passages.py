@@ -40,7 +40,8 @@ class _Passages:
         """Go on from the tokens `spoken` for `frames` more. Leave the latents; return all tokens."""
         workspace, manifest = self._workspace, self._manifest
         _encode(workspace, samples)
-        rows = self._reference_frames + len(samples) // MEL_HOP + 3 + len(spoken) + frames
+        # The last of the mel frames, three markers and a spare row make five.
+        rows = self._reference_frames + len(samples) // MEL_HOP + 5 + len(spoken) + frames
         workspace.resize(prompt=1 + len(spoken), rows=rows)
         workspace.write("prompt", np.pad(spoken, ((1, 0), (0, 0)))[None])
         shape = manifest.tensors["uniform"].shape
