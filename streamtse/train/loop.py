@@ -118,13 +118,10 @@ class Trainer:
 
 
 def _first_model(recipe: Recipe) -> StarTSE:
-    if not recipe.start_from:
-        return random_model(recipe.config, recipe.seed)
-    model = load_model(recipe.start_from)
-    if model.config != recipe.config:
-        raise SettingError(
-            f"{recipe.start_from} is not a model of preset {recipe.preset}. Start from one that is."
-        )
+    source = recipe.start_from
+    model = load_model(source) if source else random_model(recipe.config, recipe.seed)
+    if not isinstance(model, StarTSE) or model.config != recipe.config:
+        raise SettingError(f"{source} is not a model of preset {recipe.preset}. Name one that is.")
     return model
 
 

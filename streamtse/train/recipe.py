@@ -79,7 +79,7 @@ class Recipe:
 
 def load_recipe(name: str, **overrides: float | None) -> Recipe:
     """Read a built-in recipe or a TOML file. Overrides that are not None replace its values."""
-    path = BUILT_IN / "starter.toml" if name == "starter" else Path(name)
+    path = {path.stem: path for path in BUILT_IN.iterdir()}.get(name, Path(name))
     given: dict[str, Any] = {key: value for key, value in overrides.items() if value is not None}
     try:
         return Recipe(**(tomllib.loads(path.read_text("utf-8-sig")) | given))
