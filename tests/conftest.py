@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import os
 import sys
 from functools import partial
@@ -41,14 +42,15 @@ def bundle(shared_folder):
     """Export through the command line, once for each set of options."""
 
     def make(model="tiny-random", chunk=560, precision="fp32", *options, **config):
-        name = "_".join(map(str, [model, chunk, precision, *options, *config.values()]))
+        name = hashlib.sha256(repr([model, chunk, precision, options, config]).encode()).hexdigest()
+        cut = ("--chunk", chunk) if chunk else ("--offline",)
         folder = shared_folder / name
         options = options if "--gpu" in options else (*options, "--gpu", "none")
         with FileLock(shared_folder / f"{name}.lock"):
             if not folder.exists():
                 source = weights_file(shared_folder / f"{name}.st", **config) if config else model
                 result = export(
-                    "--model", source, "--chunk", chunk, "--precision", precision, *options,
+                    "--model", source, *cut, "--precision", precision, *options,
                     "-o", folder,
                 )  # fmt: skip
                 assert result.exit_code == 0, result.output

@@ -15,7 +15,8 @@ from streamtse.cli.main import main
 from streamtse.export.parity import compare
 from streamtse.export.source import source_model
 from streamtse.model.checkpoint import random_model, save_checkpoint
-from streamtse.model.config import PRESETS
+from streamtse.model.config import PRESETS, StackConfig
+from streamtse.runtime.backends.observed import ObservedBackend
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -23,6 +24,7 @@ MIXTURE, REFERENCE = synthetic_case(16_000 * 6, seed=7)
 VOICE = Voice(REFERENCE)
 # Short chunks and a ring of two, for GPU bundles: quick to build, and quick to wrap.
 SMALL_SM89 = ("--context", 0.32, "--gpu", "sm89")
+LAURA = {"family": "lauratse", "encoder": StackConfig(16, 2, 32, 1)}
 
 
 def needs_shared(name):
@@ -64,6 +66,17 @@ def worst_errors(folder, device="cpu"):
     backend = Extractor(folder, device, threads=1).backend
     report = compare(source_model(backend.manifest), backend, (MIXTURE, REFERENCE))
     return {row.stage: np.max(row.errors) for row in report.rows}
+
+
+def watching(backend, graph, name, seen):
+    """A backend that adds a copy of a buffer to `seen` after each run of a graph."""
+
+    def observe(running, workspace):
+        workspace.run([running])
+        if running == graph:
+            seen.append(workspace.read(name))
+
+    return ObservedBackend(backend, observe)
 
 
 def rms(samples):

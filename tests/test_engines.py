@@ -84,6 +84,7 @@ def test_a_crash_of_the_builder_is_an_error():
     [
         (["--gpu", "4090"], "such as sm89"),
         (["--gpu", "sm70"], "on the V100 itself"),
+        (["--gpu", "sm90"], "does not run on sm90"),
         (["--precision", "fp16"], "Name a GPU"),
         (["--gpu", "sm89", "--backend", "onnx", "--precision", "int8"], "needs TensorRT"),
     ],

@@ -1,49 +1,40 @@
-"""Our modules, loaded with upstream's tiny checkpoints, against upstream's outputs."""
+"""Upstream's tiny checkpoints, imported, against upstream's own outputs."""
 
 import csv
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import torch.nn.functional as F
-import upstream
-from support import SHARED, needs_shared
+from support import SHARED, cli, needs_shared, watching
 
-from streamtse.model.checkpoint import random_model
-from streamtse.model.config import PRESETS, ModelConfig, StackConfig
-from streamtse.model.layout import Layout
-from streamtse.model.sequence import Prefix, WholeSequence
-from streamtse.model.startse import StarTSE
+from streamtse import Extractor
+from streamtse.model import upstream
+from streamtse.model.checkpoint import load_model
+from streamtse.model.config import PRESETS
 
 pytestmark = needs_shared("upstream")
 FOLDER = SHARED / "upstream"
-CONFIG = ModelConfig(
-    StackConfig(16, 2, 40, 2), StackConfig(24, 3, 36, 2), StackConfig(20, 2, 28, 2),
-    dimension=8, codec_width=2, codebooks=4,
-)  # fmt: skip
-
-
-def our_state(lauratse, codec):
-    parts = {name: upstream.stack_state(lauratse, name) for name in upstream.STACKS}
-    parts |= {f"codec.{h}": upstream.seanet_state(codec, h) for h in ("encoder", "decoder")}
-    return {
-        "task": lauratse["lm_embedding.weight"][1],
-        "separator": lauratse["lm_embedding.weight"][2],
-        "codebooks.entries": lauratse["quantizer_codebook.embed"],
-        **{f"{part}.{key}": x for part, state in parts.items() for key, x in state.items()},
-    }
+FILES = {
+    "--checkpoint": "lauratse.pth",
+    "--config": "lauratse.yaml",
+    "--codec-checkpoint": "codec.pth",
+    "--codec-config": "codec.yaml",
+}
 
 
 @pytest.fixture(scope="module")
-def lauratse():
-    return upstream.load(FOLDER / "tiny/lauratse.pth")
+def imported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("golden") / "golden.safetensors"
+    options = [x for option, name in FILES.items() for x in (option, FOLDER / "tiny" / name)]
+    assert cli("import", "lauratse", *options, "-o", path).exit_code == 0
+    return path
 
 
 @pytest.fixture(scope="module")
-def model(lauratse):
-    model = random_model(CONFIG).requires_grad_(False)
-    model.load_state_dict(our_state(lauratse, upstream.load(FOLDER / "tiny/codec.pth")))
-    return model
+def model(imported):
+    return load_model(str(imported)).requires_grad_(False)
 
 
 @pytest.fixture(scope="module")
@@ -55,38 +46,42 @@ def assert_matches(found, expected, tolerance=1e-4):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-def seeing_all(x):
-    return WholeSequence(Layout(x.shape[1], causal=False), x)
-
-
-def context(model, golden):
-    return torch.cat([golden["ref_encoded"], model.separator[None, None], golden["mix_encoded"]], 1)
-
-
 @pytest.mark.parametrize("signal", ["mix", "ref"])
 def test_mel_filters_and_encoder(model, golden, signal):
     samples, expected = golden[f"{signal}_wav"], golden[f"{signal}_mel"]
     centred = F.pad(samples, (256, 256))[:, : (expected.shape[1] + 1) * 256]
-    db = model.features.mel_db(model.features.spectrum(centred))
-    assert_matches(model.features.relative(db, db.max()[None, None]), expected, 1e-3)
-    assert_matches(model.encoder(expected, seeing_all(expected)), golden[f"{signal}_encoded"])
+    assert_matches(model.log_mel(centred), expected, 1e-3)
+    assert_matches(model.encode(samples), golden[f"{signal}_encoded"])
 
 
-def test_language_model_behind_a_prefix(model, golden, lauratse):
-    prompt = torch.cat([lauratse["lm_embedding.weight"][None, :1], context(model, golden)], 1)
-    memory = seeing_all(prompt)
-    model.selm(prompt, memory)
-    prefix = Prefix(memory.layers, torch.tensor([prompt.shape[1]]))
-    x = torch.cat([model.task[None, None], model.codebooks(golden["forced_tokens"])], 1)
-    logits = model.selm(x, WholeSequence(Layout(x.shape[1]), x, prefix))
-    assert_matches(logits, golden["forced_logits"].flatten(2))
-    assert_matches(model.token_logits(logits), golden["forced_logits"][..., :1024])
+def test_language_model_and_refiner(model, golden):
+    audio = golden["mix_wav"], golden["ref_wav"]
+    logits = model(*audio, golden["forced_tokens"]).logits
+    assert_matches(logits, golden["forced_logits"][:, :-1, :, :1024])
+    assert_matches(model(*audio, golden["greedy_tokens"]).latents, golden["refined_latents"])
 
 
-def test_refiner(model, golden):
-    x = model.arlm_block(context(model, golden), golden["greedy_tokens"])
-    keep = slice(-golden["greedy_tokens"].shape[1], None)
-    assert_matches(model.arlm(x, seeing_all(x), keep), golden["refined_latents"])
+def test_the_bundle_as_published_gives_upstreams_output(imported, bundle, golden, tmp_path):
+    folder = bundle(imported, None, "fp32")
+    for name in ("mix", "ref"):
+        soundfile.write(tmp_path / f"{name}.wav", golden[f"{name}_wav"][0], 16_000, "FLOAT")
+    files = [tmp_path / "mix.wav", "--reference", tmp_path / "ref.wav", "-o", tmp_path / "o.wav"]
+    result = cli("extract", *files, "--bundle", folder, "--as-published", "--top-k", 1)
+    assert result.exit_code == 0, result.output
+    output = torch.tensor(soundfile.read(tmp_path / "o.wav", dtype="float32")[0])
+    assert_matches(output[None], golden["waveform_normalized"])
+
+    spoken, backend = [], Extractor(folder, threads=1).backend
+    watched = Extractor.from_backend(watching(backend, "arlm", "spoken", spoken))
+    watched.extract_as_published(golden["mix_wav"][0], golden["ref_wav"][0], top_k=1)
+    np.testing.assert_array_equal(spoken, [golden["greedy_tokens"]])
+
+    workspace = backend.workspace(["codec_segment"])
+    for frames in (1, 2, 3):
+        workspace.resize(frames=frames)
+        workspace.write("latents", golden["refined_latents"][:, :frames].numpy())
+        workspace.run(["codec_segment"])
+        assert_matches(torch.tensor(workspace.read("decoded")), golden[f"decode_first_{frames}"])
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, None])
@@ -102,14 +97,14 @@ def test_codec_encoder_and_codebooks(model, golden):
     assert_matches(model.codebooks(golden["codec_codes"]), golden["codec_quantized"])
 
 
-def test_paper_preset_has_the_released_shapes():
+def test_the_full_size_presets_account_for_every_released_key(monkeypatch, tmp_path):
     files = {"lauratse": {}, "codec": {}}
     with (FOLDER / "keys-full-size.tsv").open() as table:
         for row in csv.DictReader(table, delimiter="\t"):
             shape = [int(size) for size in row["shape"].split("x") if size.isdigit()]
-            files[row["checkpoint"]][row["key"]] = torch.empty(shape, device="meta")
-    with torch.device("meta"):
-        ours = StarTSE(PRESETS["paper"]).state_dict()
-    assert {k: x.shape for k, x in ours.items()} == {
-        k: x.shape for k, x in our_state(**files).items()
-    }
+            files[row["checkpoint"]][row["key"]] = torch.zeros(()).expand(shape)
+    for name, tensors in files.items():
+        torch.save(tensors, tmp_path / name)
+    monkeypatch.setattr(upstream, "_read_config", lambda _: PRESETS["lauratse"])
+    paths = upstream.UpstreamFiles(tmp_path / "lauratse", None, tmp_path / "codec", None)
+    assert upstream.import_lauratse(paths, "startse").config == PRESETS["paper"]

@@ -1,23 +1,22 @@
 """The parity tests on a real card: `pytest -m gpu`."""
 
-import importlib.util
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from support import MIXTURE, REFERENCE, ROOT, VOICE, tiny_model, worst_errors
+from support import LAURA, MIXTURE, REFERENCE, ROOT, VOICE, tiny_model, worst_errors
 
 from streamtse import Extractor
 from streamtse.bench.baselines import torch_runs_on
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
+from streamtse.export.engine_builder import can_build_for
 from streamtse.export.parity import compare
 from streamtse.export.target import local_device
 from streamtse.model.families import steps_for
 from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
-from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
@@ -28,11 +27,17 @@ needs_cuda_torch = pytest.mark.skipif(
 
 @pytest.fixture(params=["tensorrt", "onnx"])
 def on_card(request, bundle):
-    has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
+    has_tensorrt = can_build_for(CARD.architecture)
     if not (has_tensorrt if request.param == "tensorrt" else has_cuda_provider()):
-        pytest.skip(f"the GPU library of the {request.param} backend is not installed")
-    options = ("--context", 0.5, "--backend", request.param, "--gpu", CARD.architecture)
-    return lambda precision="fp16", model="tiny-random": bundle(model, 160, precision, *options)
+        pytest.skip(
+            f"the GPU library of the {request.param} backend is absent, or is not for this card"
+        )
+
+    def make(precision="fp16", model="tiny-random", chunk=160, *more, context=0.5, **config):
+        options = ("--context", context, "--backend", request.param, "--gpu", CARD.architecture)
+        return bundle(model, chunk, precision, *options, *more, **config)
+
+    return make
 
 
 @pytest.mark.parametrize(
@@ -41,6 +46,11 @@ def on_card(request, bundle):
 )
 def test_bundles_match_pytorch(on_card, model, precision, limit):
     assert max(worst_errors(on_card(precision, model), "cuda").values()) <= limit
+
+
+@pytest.mark.parametrize("chunk", [None, 560])
+def test_lauratse_matches_pytorch(on_card, chunk):
+    assert max(worst_errors(on_card(chunk=chunk, context=1.2, **LAURA), "cuda").values()) <= 1e-2
 
 
 def test_streams_share_a_card_and_packet_size_does_not_matter(on_card):

@@ -12,10 +12,10 @@ from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity import compare
 from streamtse.model.config import StackConfig
+from streamtse.model.families import steps_for
 from streamtse.model.layout import Layout
 from streamtse.model.level import limit, matching_gain
 from streamtse.model.sampling import sample
-from streamtse.model.families import steps_for
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
 STARTER_LIKE = {"codec": "envelope", "voice_vector": True, "selm": CONVOLVING, "arlm": CONVOLVING}

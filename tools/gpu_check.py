@@ -56,19 +56,27 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
 
 def main() -> None:
     sys.path.insert(0, str(ROOT))
-    from streamtse.export.target import choose_target, local_device
+    from streamtse.export.engine_builder import can_build_for
+    from streamtse.export.target import local_device
+    from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
 
     if (card := local_device()) is None:
         sys.exit("No NVIDIA GPU was found, or cuda-bindings is not installed.")
     folder = Path(sys.argv[1] if sys.argv[1:] else "gpu-report").resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    deadline, has_engines = time.monotonic() + CHECK_SECONDS, choose_target(None, None, None).gpu
+    deadline, has_engines = time.monotonic() + CHECK_SECONDS, can_build_for(card.architecture)
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         bundle = Path(scratch) / "bundle"
         tests = pool.submit(run, deadline, "pytest", "-m", "gpu", "-n", 4, "-q", "--tb=short")
         steps = []
-        if has_engines:
-            steps.append(run(deadline, "export-engines", "--model", "paper-random", "-o", bundle))
+        if has_engines or has_cuda_provider():
+            options = [
+                "--model",
+                "paper-random",
+                "--backend",
+                "tensorrt" if has_engines else "onnx",
+            ]
+            steps.append(run(deadline, "export-engines", *options, "-o", bundle))
             steps.append(run(deadline, "streamtse", "verify", bundle))
         steps.append(tests.result())  # timing starts once the card is otherwise idle
         source = ["--bundle", bundle] if bundle.exists() else ["--no-engines"]

@@ -32,18 +32,21 @@ class FileExtractor:
 
     def __call__(self, mixture: Path, reference: Path, output: Path) -> None:
         seed, top_k = self.options.seed, self.options.top_k
-        voice = self._read_voice(reference)
+        voice = None if self.options.as_published else self._read_voice(reference)
         with AudioFile(mixture) as source:
             if not source.frames:
                 raise AudioError(f"{mixture} holds no samples. Check how it was recorded or saved.")
-            if output.exists() and any(map(output.samefile, (mixture, reference))):
+            if output.exists() and any(
+                x.exists() and output.samefile(x) for x in (mixture, reference)
+            ):
                 raise AudioError(f"{output} is one of the inputs. Name another output file.")
-            rate = SAMPLE_RATE if self.options.as_published else source.samplerate
+            rate = source.samplerate if voice else SAMPLE_RATE
             with audio_writer(output, rate, source.subtype) as write:
                 extractor = self.load()
-                if self.options.as_published:
-                    pair = _whole(extractor, mixture=mixture, reference=reference)
-                    write(extractor.extract_as_published(*pair, seed=seed, top_k=top_k))
+                if voice is None:
+                    whole = _whole(extractor, "mixture", mixture)
+                    sample = _whole(extractor, "reference", reference)
+                    write(extractor.extract_as_published(whole, sample, seed, top_k))
                     return
                 seconds = -(-source.frames // rate)
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
@@ -51,8 +54,7 @@ class FileExtractor:
                     write(piece)
 
 
-def _whole(extractor: Extractor, **paths: Path) -> list[Samples]:
-    for name, path in paths.items():
-        with AudioFile(path) as file:
-            check_published_length(extractor.backend, name, file.frames / file.samplerate)
-    return list(map(read_model_rate, paths.values()))
+def _whole(extractor: Extractor, role: str, path: Path) -> Samples:
+    with AudioFile(path) as file:
+        check_published_length(extractor.backend, role, file.frames / file.samplerate)
+    return read_model_rate(path)

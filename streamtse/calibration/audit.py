@@ -15,8 +15,8 @@ from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
 from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
 from streamtse.chunking import MEL_HOP, Chunking, Offline
 from streamtse.model.config import TOKENS_PER_FRAME
-from streamtse.model.stack import Attention
 from streamtse.model.network import Network
+from streamtse.model.stack import Attention
 
 CLIP_MS = 2_400
 # A stack runs twice, on the reference and the mixture. The codec's later calls add little.

@@ -26,9 +26,7 @@ if TYPE_CHECKING:
     type=click.IntRange(1, 1_000_000),
     help="Chunks to time.  [default: 100, or 5 recordings offline]",
 )
-@click.option(
-    "--offline", is_flag=True, help="Time whole recordings, of lauratse-random by default."
-)
+@click.option("--offline", is_flag=True, help="Time whole recordings.  [model: lauratse-random]")
 @click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")

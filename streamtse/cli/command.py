@@ -23,7 +23,7 @@ class Command(click.Command):
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)  # type: ignore[assignment]
+                warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)
                 return super().invoke(ctx)
         except StreamTSEError as error:
             raise click.ClickException(str(error)) from error

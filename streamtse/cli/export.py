@@ -36,8 +36,8 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 @click.option("--calibration", type=Path, help="Speech to measure ranges on: a file or folder.")
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
 def export_engines(
-    chunk: int, offline: bool, model: str | None, backend: str | None, gpu: str | None, precision: str | None,
-    context: float | None, calibration: Path | None, output: Path,
+    chunk: int, offline: bool, model: str | None, backend: str | None, gpu: str | None,
+    precision: str | None, context: float | None, calibration: Path | None, output: Path,
 ) -> None:  # fmt: skip
     """Export a model as a bundle, and check every graph against PyTorch."""
     from streamtse.export.target import choose_target

@@ -16,7 +16,7 @@ from streamtse.cli.command import Command
 def train(
     recipe: str, speech: Path, output: Path, minutes: float | None, batch_size: int | None
 ) -> None:
-    """Train a model by RECIPE: `starter` or a TOML file. Run it again to resume."""
+    """Train a model by RECIPE: starter, starter-gpu or a TOML file. Rerun to resume."""
     import torch
 
     from streamtse.train.loop import Trainer

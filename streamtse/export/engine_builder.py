@@ -10,7 +10,7 @@ import platformdirs
 from tqdm import tqdm
 
 from streamtse.errors import BackendError
-from streamtse.export.target import IN_PLACE_OPSET, VOLTA, local_device
+from streamtse.export.target import IN_PLACE_OPSET, VOLTA, Target, local_device
 from streamtse.files import staged
 from streamtse.isolation import isolated
 from streamtse.runtime.cuda.tensorrt_library import RTX, STANDARD, import_tensorrt
@@ -39,8 +39,20 @@ def choose_library(gpu: str, opset: int) -> str:
             "elsewhere, export with --backend onnx --gpu sm70, then run "
             "`streamtse build-engines` there."
         )
-    import_tensorrt(RTX)
+    # It would build for the local card even so, and then refuse to load the result.
+    if not hasattr(import_tensorrt(RTX).ComputeCapability, gpu.upper()):
+        raise BackendError(
+            f"TensorRT-RTX does not run on {gpu} cards. Export on the card itself, after "
+            'pip install ".[tensorrt]"; or use the CPU, with --gpu none or --device cpu.'
+        )
     return RTX
+
+
+def can_build_for(gpu: str) -> bool:
+    try:
+        return bool(choose_library(gpu, Target(gpu=gpu, backend="tensorrt").opset))
+    except BackendError:
+        return False
 
 
 def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
@@ -61,7 +73,7 @@ def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
 
 def cache_entry(manifest: Manifest, graph: str, build: EngineBuild, card: str | None) -> Path:
     """Where an engine is cached. Its log has the same name, ending in .log."""
-    key = f"{build} {card} {manifest.sizes} {manifest.files[WEIGHTS]} {manifest.files[f'{graph}.onnx']}"
+    key = str([build, card, manifest.sizes, *map(manifest.files.get, (WEIGHTS, f"{graph}.onnx"))])
     digest = hashlib.sha256(key.encode() + Path(__file__).read_bytes()).hexdigest()
     return platformdirs.user_cache_path("streamtse") / "engines" / f"{graph}-{digest[:24]}.plan"
 
@@ -89,7 +101,7 @@ def _build_all(
         if not entry.exists():
             log.lines, log.errors = [], []
             shapes = _shape_ranges(manifest, graph)
-            plan = _build(trt, log, folder / f"{graph}.onnx", shapes, build, card is not None)
+            plan = _build(trt, log, folder / f"{graph}.onnx", shapes, build)
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.with_suffix(".log").write_text("\n".join(log.lines))
             if plan is None:
@@ -115,9 +127,8 @@ def _shape_ranges(manifest: Manifest, graph: str) -> dict[str, list[list[int]]]:
 
 
 def _build(
-    trt: Any, log: Any, graph: Path, shapes: dict[str, list[list[int]]], build: EngineBuild,
-    on_card: bool,
-) -> Any:  # fmt: skip
+    trt: Any, log: Any, graph: Path, shapes: dict[str, list[list[int]]], build: EngineBuild
+) -> Any:
     builder = trt.Builder(log)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
@@ -138,15 +149,8 @@ def _build(
         config.add_optimization_profile(profile)
     if build.library == RTX:
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or it cannot be captured
-        capability = getattr(trt.ComputeCapability, build.gpu.upper(), None)
-        if capability is None and not on_card:
-            raise BackendError(
-                f"{RTX} cannot build for {build.gpu} ahead of time. Export on that card itself."
-            )
         config.num_compute_capabilities = 1
-        config.set_compute_capability(
-            trt.ComputeCapability.CURRENT if capability is None else capability, 0
-        )
+        config.set_compute_capability(getattr(trt.ComputeCapability, build.gpu.upper()), 0)
     return builder.build_serialized_network(network, config)
 
 

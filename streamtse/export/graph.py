@@ -84,8 +84,9 @@ class Graph:
             scalar = self.op("Squeeze", self._size(formula(x)), [0])
             x = self.typed(scalar, torch.zeros((), dtype=torch.int64))
         if isinstance(x, Traced):
-            same = dtype in (None, x.like.dtype)
-            return x.value if same else self.op("Cast", x.value, to=from_torch_dtype(dtype))
+            if dtype is None or dtype == x.like.dtype:
+                return x.value
+            return self.op("Cast", x.value, to=from_torch_dtype(dtype))
         if isinstance(x, ir.Value):
             return x
         array = torch.as_tensor(x, dtype=dtype).detach().contiguous().numpy()

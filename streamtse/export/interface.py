@@ -36,7 +36,9 @@ def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
     programs = steps.programs()
     graphs, starts = {}, {}
     output_names: dict[str, list[str]] = {}
-    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+    # cuDNN would ask an LSTM's weights for their addresses.
+    no_cudnn = torch.backends.cudnn.flags(enabled=False)
+    with torch.no_grad(), no_cudnn, FakeTensorMode(allow_non_fake_inputs=True):
         tensors, caches = steps.zeros(1), steps.caches(1)
         for graph in dict.fromkeys(name for program in programs.values() for name in program):
             state = _Watched(tensors)

@@ -58,9 +58,8 @@ class TimeNorm(nn.Module):
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        by_channel = operator("ReduceSumSquare", (x, torch.tensor([2])), x.dtype, (*x.shape[:2], 1))
-        mean = x.mean(2, keepdim=True).mean(1, keepdim=True)
-        variance = by_channel.mean(1, keepdim=True) / x.shape[2] - mean * mean
+        mean, power = (y.mean(2, keepdim=True).mean(1, keepdim=True) for y in (x, x * x))
+        variance = power - mean * mean
         scale = self.norm.weight[:, None] / (variance.clamp(min=0) + self.norm.eps).sqrt()
         return x * scale + (self.norm.bias[:, None] - mean * scale)
 

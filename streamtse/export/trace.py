@@ -62,13 +62,14 @@ class _Translator(fx.Interpreter):
         self._target = graph
 
     def run_node(self, n: fx.Node) -> Any:
-        example = n.meta.get("val")
+        example: Any = n.meta.get("val")
         if isinstance(example, SymInt | int):
             return int(example) if is_fixed(example) else example
         if n.op != "call_function" or n.target is operator.getitem:
             return super().run_node(n)
         arguments, keywords = self.fetch_args_kwargs_from_env(n)
-        name, leaves = n.target.__name__.split(".")[0], []  # type: ignore[union-attr]
+        name = n.target.__name__.split(".")[0]  # type: ignore[union-attr]
+        leaves: list[Any] = []
         fx.node.map_aggregate(arguments, leaves.append)
         if name not in NEVER_FOLDED and not any(isinstance(x, Traced | SymInt) for x in leaves):
             return super().run_node(n)

@@ -51,7 +51,7 @@ def _elementwise(name: str) -> Translation:
 
 def _comparison(name: str) -> Translation:
     def compare(g: Graph, out: Tensor, *pair: Any) -> ir.Value:
-        samples = [
+        samples: list[Any] = [
             torch.zeros([1] * _like(x).ndim, dtype=_like(x).dtype)
             if isinstance(x, Traced | Tensor) else 0 if isinstance(x, SymInt) else x
             for x in pair

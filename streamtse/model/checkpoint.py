@@ -55,7 +55,7 @@ def load_checkpoint(path: Path) -> Network:
 
 
 def load_model(name: str) -> Network:
-    """Load `starter`, `lauratse`, a seeded preset such as `paper-random`, or a checkpoint's path."""
+    """Load `starter`, `lauratse`, a seeded preset such as `paper-random`, or a checkpoint file."""
     if name in RANDOM_MODELS:
         return random_model(PRESETS[RANDOM_MODELS[name]])
     if name == "lauratse":

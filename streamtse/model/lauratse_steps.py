@@ -51,6 +51,8 @@ class LauraSteps(Steps):
         }
         usual = min(USUAL_SECONDS / chunking.context_seconds, 1)
         self.sizes = {name: [1, max(round(usual * size), 2), size] for name, size in most.items()}
+        if isinstance(chunking, Chunking):
+            self.sizes["frames"][0] = self.new_frames
         if attention.fixed_rows:
             del self.sizes["rows"]
         self.stretches = {
@@ -83,7 +85,7 @@ class LauraSteps(Steps):
     def caches(self, slots: int) -> Tensors:
         return self.selm_ring.caches(slots)
 
-    def buffers(self, slots: int) -> Tensors:
+    def inputs(self, slots: int) -> Tensors:
         chunking, most = self.chunking, {name: bounds[2] for name, bounds in self.sizes.items()}
         live = isinstance(chunking, Chunking)
         tokens = (most["frames"], TOKENS_PER_FRAME)
@@ -138,7 +140,11 @@ class LauraSteps(Steps):
         joined = self.model.joined(state["reference"], state["context"])
         x = self.model.arlm_block(joined, state["spoken"], self.places)
         kept = state["spoken"].shape[1] if isinstance(self.chunking, Offline) else self.new_frames
-        return {"latents": self.model.arlm(x, Passage(self.arlm_ring, x, self.parts), slice(-kept, None))}
+        return {
+            "latents": self.model.arlm(
+                x, Passage(self.arlm_ring, x, self.parts), slice(-kept, None)
+            )
+        }
 
     def codec_segment(self, state: State) -> Tensors:
         assert isinstance(self.chunking, Offline)

@@ -46,7 +46,8 @@ class Passage(CachePass):
             return cached(heads, packed | cached.tables(span), view)
         attended = []
         for ends, (view, span) in zip(itertools.pairwise(self._borders), self._views, strict=True):
-            part = Heads(*(query[:, :, slice(*ends)] for query in heads[:2]), *heads[2:])
+            content, position = (query[:, :, slice(*ends)] for query in heads[:2])
+            part = heads._replace(content_query=content, position_query=position)
             attended.append(cached(part, packed | cached.tables(span), view))
         return torch.cat(attended, 2)
 
@@ -63,7 +64,9 @@ def step_tables(ring: Ring, rows: int) -> Tensors:
 class NextPlace(CachePass):
     """A pass over the one place after the `length` that the caches hold."""
 
-    def __init__(self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]
+    ) -> None:
         super().__init__(ring, state, state["length"])
         rows = torch.arange(state[f"{ring.name}.0.value"].shape[2], device=self._start.device)
         distance = self._start[:, None, None, None] - rows
@@ -73,4 +76,6 @@ class NextPlace(CachePass):
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
         cached = self._ring.layers[layer]
         tables = {k: self._tables[f"{self._ring.name}.{layer}.{k}"] for k in cached.table_parts}
-        return cached(heads, self._store(layer, cached.pack(heads.key, heads.value)) | tables, self._view)
+        return cached(
+            heads, self._store(layer, cached.pack(heads.key, heads.value)) | tables, self._view
+        )

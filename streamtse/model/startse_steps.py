@@ -41,7 +41,7 @@ class StarSteps(Steps):
     def caches(self, slots: int) -> Tensors:
         return {name: x for ring in self.rings for name, x in ring.caches(slots).items()}
 
-    def buffers(self, slots: int) -> Tensors:
+    def inputs(self, slots: int) -> Tensors:
         floats = self._shaped(
             slots, torch.float32,
             reference=(self.model.config.reference_frames * MEL_HOP,),

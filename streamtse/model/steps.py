@@ -34,7 +34,7 @@ class Steps(nn.Module):
             )
         self.rereads_latents = self.generative and model.config.history == "one"
         self.first_codec = "codec_first" if self.rereads_latents else "codec"
-        # Sizes that vary at run time, each as [least, usual, most], and the tensors that they shape.
+        # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
         self.sizes: dict[str, list[int]] = {}
         self.stretches: dict[str, Stretch] = {}
 
@@ -46,13 +46,13 @@ class Steps(nn.Module):
         """The state that is updated in place, as shapes and types only."""
         raise NotImplementedError
 
-    def buffers(self, slots: int) -> Tensors:
+    def inputs(self, slots: int) -> Tensors:
         """The host's inputs and all state, at their largest, as shapes and types only."""
         raise NotImplementedError
 
     def zeros(self, slots: int) -> Tensors:
         device = self.model.task.device
-        return {name: torch.zeros_like(x, device=device) for name, x in self.buffers(slots).items()}
+        return {name: torch.zeros_like(x, device=device) for name, x in self.inputs(slots).items()}
 
     @staticmethod
     def _shaped(slots: int, dtype: torch.dtype, **shapes: tuple[int, ...]) -> Tensors:

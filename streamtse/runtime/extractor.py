@@ -92,7 +92,7 @@ class Extractor:
     def extract_as_published(
         self, mixture: ArrayLike, reference: ArrayLike, seed: int = 0, top_k: int | None = None
     ) -> Samples:
-        """LauraTSE's own procedure, at 16 kHz: the model sets the length, the reference the level."""
+        """LauraTSE's own procedure, at 16 kHz: it sets the length, and the reference the level."""
         mixture, reference = as_samples(mixture), as_samples(reference)
         if not (mixture.any() and reference.any()):
             raise AudioError("The mixture or the reference is silent. Check how it was saved.")

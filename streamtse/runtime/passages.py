@@ -1,4 +1,4 @@
-"""Drives LauraTSE, which reads each passage of mixture afresh: live windows, or offline segments."""
+"""Drives LauraTSE, which reads each passage afresh: live windows, or offline segments."""
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class _Passages:
         self._random = np.random.default_rng(seed)
 
     def _speak(self, samples: Samples, spoken: Array, frames: int, may_end: bool = False) -> Array:
-        """Go on from the tokens `spoken` for `frames` more. Leave the latents; return all tokens."""
+        """Go on from the tokens `spoken` for `frames` more. Leave the latents; return tokens."""
         workspace, manifest = self._workspace, self._manifest
         _encode(workspace, samples)
         # The last of the mel frames, three markers and a spare row make five.

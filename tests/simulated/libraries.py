@@ -117,6 +117,7 @@ class TensorRT:
     def __init__(self, driver, real):
         self.driver, self.capture, self.graphs = driver, "works", {}  # plan -> its ONNX file
         self.__version__, self.__spec__, self.Logger = real.__version__, real.__spec__, real.Logger
+        self.ComputeCapability = real.ComputeCapability
         self.ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
 
     def Runtime(self, logger):
