@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import soundfile
 import soxr
 
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import AudioError, VoiceError
+from streamtse.errors import AudioError
 from streamtse.files import staged
+from streamtse.runtime.packets import mono
 from streamtse.runtime.samples import Samples, check_rate
-from streamtse.runtime.voice import Voice, check_reference_length
 
 # For writing, the first subtype is the default. The others are kept if the input has them.
 FORMATS = {
@@ -25,7 +26,7 @@ FORMATS = {
 
 
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def _decoding(path: str) -> Iterator[None]:
     try:
         yield
     except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: .raw has no header
@@ -39,11 +40,14 @@ def _decoding(path: Path) -> Iterator[None]:
 class AudioFile(soundfile.SoundFile):
     """A file read once from start to end, as mono."""
 
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise AudioError(f"There is no file {path}. Check the path.")
-        with _decoding(path):
-            super().__init__(path)
+    def __init__(
+        self, source: Path | IO[bytes], channel: int | None = None, label: str = "the reference"
+    ) -> None:
+        if isinstance(source, Path) and not source.is_file():
+            raise AudioError(f"There is no file {source}. Check the path.")
+        self.label, self._channel = str(source) if isinstance(source, Path) else label, channel
+        with _decoding(self.label):
+            super().__init__(source)
         check_rate(self.samplerate)
 
     def seekable(self) -> bool:
@@ -51,9 +55,9 @@ class AudioFile(soundfile.SoundFile):
         return False
 
     def pieces(self) -> Iterator[Samples]:
-        with _decoding(self.name):
+        with _decoding(self.label):
             while len(piece := self.read(self.samplerate, "float32", always_2d=True)):
-                yield piece.mean(1)
+                yield mono(piece, self._channel)
 
     def whole(self) -> Samples:
         return np.concatenate([np.zeros(0, np.float32), *self.pieces()])
@@ -67,15 +71,6 @@ def audio_files(folder: Path) -> list[Path]:
 def read_model_rate(path: Path) -> Samples:
     with AudioFile(path) as file:
         return soxr.resample(file.whole(), file.samplerate, SAMPLE_RATE)
-
-
-def read_voice(path: Path) -> Voice:
-    with AudioFile(path) as file:
-        try:
-            check_reference_length(file.frames / file.samplerate)
-            return Voice(file.whole(), file.samplerate)
-        except VoiceError as error:
-            raise VoiceError(f"{path}: {error}") from error
 
 
 @contextmanager

@@ -29,6 +29,10 @@ class BackendError(StreamTSEError):
     """A device or library that is missing or has failed."""
 
 
+class CapacityError(StreamTSEError):
+    """One stream more than an extractor allows."""
+
+
 class ParityError(StreamTSEError):
     """Exported graphs that disagree with PyTorch."""
 

@@ -12,6 +12,7 @@ from hypothesis import settings
 from support import SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
+from streamtse.cli.default_bundle import starter_or
 from streamtse.runtime.cuda import backend as cuda_backend
 from streamtse.runtime.cuda.kernel_runner import KernelRunner
 
@@ -62,6 +63,17 @@ def bundle(shared_folder):
 @pytest.fixture(scope="session")
 def tiny(bundle):
     return Extractor(bundle(), threads=1)
+
+
+@pytest.fixture(scope="session")
+def starter():
+    """The shipped weights, through the default bundle."""
+    return starter_or(None, "auto", 1)
+
+
+@pytest.fixture(scope="session")
+def starter_bundle(starter, shared_folder):
+    return next((shared_folder / "cache/streamtse").glob("starter-560x1-*/"))
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from streamtse import Extractor, Voice
+from streamtse.audio import read_model_rate
+from streamtse.bench.quality import mix
 from streamtse.calibration.voices import synthetic_case
 from streamtse.cli.bench import bench_rtf
 from streamtse.cli.export import export_engines
@@ -17,11 +19,14 @@ from streamtse.export.source import source_model
 from streamtse.model.checkpoint import random_model, save_checkpoint
 from streamtse.model.config import PRESETS, StackConfig
 from streamtse.runtime.backends.observed import ObservedBackend
+from streamtse.starter import DEMO_RECORDINGS
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 MIXTURE, REFERENCE = synthetic_case(16_000 * 6, seed=7)
 VOICE = Voice(REFERENCE)
+WOMAN, MAN = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
+HER_VOICE = Voice.load(DEMO_RECORDINGS / "woman-reference.ogg")
 # Short chunks and a ring of two, for GPU bundles: quick to build, and quick to wrap.
 SMALL_SM89 = ("--context", 0.32, "--gpu", "sm89")
 LAURA = {"family": "lauratse", "encoder": StackConfig(16, 2, 32, 1)}
@@ -68,11 +73,15 @@ def worst_errors(folder, device="cpu"):
     return {row.stage: np.max(row.errors) for row in report.rows}
 
 
+def relative_error(found, expected):
+    return rms(found - expected) / rms(expected)
+
+
 def watching(backend, graph, name, seen):
     """A backend that adds a copy of a buffer to `seen` after each run of a graph."""
 
-    def observe(running, workspace):
-        workspace.run([running])
+    def observe(running, workspace, run):
+        run()
         if running == graph:
             seen.append(workspace.read(name))
 

@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support import LAURA, MIXTURE, REFERENCE, ROOT, VOICE, tiny_model, worst_errors
+from support import LAURA, MIXTURE, REFERENCE, ROOT, VOICE, relative_error, tiny_model, worst_errors
 
 from streamtse import Extractor
 from streamtse.bench.baselines import torch_runs_on
@@ -62,6 +63,17 @@ def test_streams_share_a_card_and_packet_size_does_not_matter(on_card):
             pieces.append(stream.push(packet))
             other.push(packet[::-1])
         np.testing.assert_array_equal(np.concatenate([*pieces, stream.flush()]), expected)
+
+
+def test_batched_streams_equal_their_solo_runs(on_card):
+    extractor = Extractor(on_card("fp16", "starter", 160, "--max-streams", 4))
+
+    def run(shift):
+        return extractor.extract(np.roll(MIXTURE, 999 * shift), VOICE)
+
+    with ThreadPoolExecutor(4) as pool:
+        for shift, together in enumerate(list(pool.map(run, range(4)))):
+            assert relative_error(together, run(shift)) <= 1e-2
 
 
 @needs_cuda_torch

@@ -9,24 +9,15 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from support import ROOT, SHARED, cli, needs_shared, rms
+from support import HER_VOICE, MAN, ROOT, SHARED, WOMAN, cli, needs_shared, rms
 
 from streamtse import Extractor
-from streamtse.audio import read_model_rate, read_voice
-from streamtse.bench.quality import mix, read_cases, scores, si_sdr
-from streamtse.cli.default_bundle import starter_or
+from streamtse.bench.quality import read_cases, scores, si_sdr
 from streamtse.model.checkpoint import load_model
 from streamtse.model.config import PRESETS
 from streamtse.starter import DEMO_RECORDINGS, STARTER_CHECKPOINT
 
-WOMAN, MAN = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
 REFERENCE = DEMO_RECORDINGS / "woman-reference.ogg"
-VOICE = read_voice(REFERENCE)
-
-
-@pytest.fixture(scope="module")
-def starter():
-    return starter_or(None, "auto", 1)
 
 
 def test_the_weights_are_small_and_of_the_preset():
@@ -53,13 +44,13 @@ def test_the_demo_extracts_each_voice_without_exporting_again(starter, tmp_path)
 
 @pytest.mark.parametrize("rate", [22_050, 48_000])
 def test_another_rate_gives_the_same_aligned_result(starter, rate):
-    expected = starter.extract(WOMAN + MAN, VOICE)
-    found = starter.extract(soxr.resample(WOMAN + MAN, 16_000, rate), VOICE, rate)
+    expected = starter.extract(WOMAN + MAN, HER_VOICE)
+    found = starter.extract(soxr.resample(WOMAN + MAN, 16_000, rate), HER_VOICE, rate)
     assert si_sdr(soxr.resample(found, rate, 16_000)[: len(expected) - 1], expected[:-1]) > 20
 
 
 def test_chunk_borders_are_as_smooth_as_the_rest(starter):
-    output = starter.extract(np.tile(WOMAN + MAN, 8), VOICE)
+    output = starter.extract(np.tile(WOMAN + MAN, 8), HER_VOICE)
     steps = np.diff(output)[: len(output) // 8960 * 8960].reshape(-1, 8960)
     for border in (8960 - 256 - 1, 8960 - 1):
         assert rms(steps[:, border]) < 1.5 * rms(steps[:, border - 40 : border])
@@ -67,14 +58,14 @@ def test_chunk_borders_are_as_smooth_as_the_rest(starter):
 
 def test_a_long_stream_is_as_good_at_its_end(starter):
     length = len(WOMAN) // 8960 * 8960
-    laps = starter.extract(np.tile((WOMAN + MAN)[:length], 10), VOICE).reshape(10, -1)
+    laps = starter.extract(np.tile((WOMAN + MAN)[:length], 10), HER_VOICE).reshape(10, -1)
     assert si_sdr(laps[8], WOMAN[:length]) == pytest.approx(
         si_sdr(laps[1], WOMAN[:length]), abs=0.1
     )
 
 
 def test_silence_stays_silent(starter):
-    assert not starter.extract(np.zeros(30_000), VOICE).any()
+    assert not starter.extract(np.zeros(30_000), HER_VOICE).any()
 
 
 def test_a_wheel_runs_the_main_job_outside_the_checkout(starter, tmp_path):

@@ -128,7 +128,7 @@ def test_a_flushed_stream_is_closed(tiny, action):
 
 
 @pytest.mark.parametrize(
-    "packet", [np.zeros((9, 2)), np.zeros(9, np.int16), [0.0, np.nan], [np.inf], [1e30], b"pcm"]
+    "packet", [np.zeros((9, 2)), np.zeros(9, np.int32), [0.0, np.nan], [np.inf], [1e30], "pcm"]
 )
 def test_a_bad_packet_is_refused_and_harms_nothing(tiny, packet):
     with tiny.open(VOICE) as stream:
@@ -145,6 +145,8 @@ def test_a_bad_packet_is_refused_and_harms_nothing(tiny, packet):
         (np.zeros(80_000), "silent"),
         (np.full(80_000, 0.3), "silent"),
         (np.eye(1, 80_000, 500)[0], "silent"),
+        (np.random.default_rng(0).normal(0, 0.1, 80_000), "steady sound"),
+        (np.sin(np.arange(80_000) * 2 * np.pi * 50 / 16_000), "steady sound"),
         (REFERENCE[:8_000], "0.50 s long"),
         (np.zeros(0), "0.00 s long"),
     ],
@@ -178,7 +180,7 @@ def test_the_runtime_imports_neither_torch_nor_the_exporter(bundle):
     program = """
 import sys, numpy, streamtse
 extractor = streamtse.Extractor(sys.argv[1])
-noise = numpy.random.default_rng(0).normal(0, 0.1, 32000)
+noise = numpy.random.default_rng(0).normal(0, 0.1, 32000) * numpy.hanning(32000)
 assert extractor.extract(noise, extractor.enroll(noise)).any()
 assert not {"torch", "onnx", "streamtse.model", "streamtse.export"} & set(sys.modules)
 """

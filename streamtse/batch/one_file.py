@@ -1,18 +1,21 @@
 """Extracts from one file into another, in memory that does not grow with its length."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from streamtse.audio import AudioFile, audio_writer, read_model_rate, read_voice
+from streamtse.audio import AudioFile, audio_writer, read_model_rate
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.passages import check_published_length
 from streamtse.runtime.samples import Samples
+from streamtse.runtime.voice import Voice
 
 REMEMBERED_VOICES = 4
 
@@ -22,18 +25,23 @@ class Options:
     seed: int = 0
     top_k: int | None = None
     as_published: bool = False
+    channel: int | None = None  # of the mixture
+    max_attenuation_db: float = math.inf
+
+    def for_streams(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("seed", "top_k", "max_attenuation_db")}
 
 
 class FileExtractor:
     def __init__(self, load: Callable[[], Extractor], options: Options) -> None:
         """`load` is called once the files have been checked, as a first export takes a while."""
         self.load, self.options = lru_cache(load), options
-        self._read_voice = lru_cache(REMEMBERED_VOICES)(read_voice)
+        self._read_voice = lru_cache(REMEMBERED_VOICES)(Voice.load)
 
     def __call__(self, mixture: Path, reference: Path, output: Path) -> None:
-        seed, top_k = self.options.seed, self.options.top_k
-        voice = None if self.options.as_published else self._read_voice(reference)
-        with AudioFile(mixture) as source:
+        options = self.options
+        voice = None if options.as_published else self._read_voice(reference)
+        with AudioFile(mixture, options.channel) as source:
             if not source.frames:
                 raise AudioError(f"{mixture} holds no samples. Check how it was recorded or saved.")
             if output.exists() and any(
@@ -46,11 +54,13 @@ class FileExtractor:
                 if voice is None:
                     whole = _whole(extractor, "mixture", mixture)
                     sample = _whole(extractor, "reference", reference)
-                    write(extractor.extract_as_published(whole, sample, seed, top_k))
+                    write(
+                        extractor.extract_as_published(whole, sample, options.seed, options.top_k)
+                    )
                     return
                 seconds = -(-source.frames // rate)
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
-                for piece in extractor.extract_pieces(pieces, voice, rate, seed, top_k):
+                for piece in extractor.extract_pieces(pieces, voice, rate, **options.for_streams()):
                     write(piece)
 
 

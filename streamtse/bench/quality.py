@@ -9,10 +9,11 @@ import numpy as np
 from tabulate import tabulate
 from tqdm import tqdm
 
-from streamtse.audio import read_model_rate, read_voice
+from streamtse.audio import read_model_rate
 from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.samples import Samples
+from streamtse.runtime.voice import Voice
 from streamtse.tables import read_table
 
 FILE_COLUMNS = ("target", "interferer", "reference")
@@ -67,7 +68,7 @@ def scores(extractor: Extractor, cases: list[Case]) -> dict[str, tuple[float, fl
     signs = {"as listed": 1, "SNR negated": -1}
     results: dict[str, list[tuple[float, bool]]] = {name: [] for name in signs}
     for case in tqdm(cases, "Scoring", unit="mixture", disable=None, leave=False):
-        voice = read_voice(case.reference)
+        voice = Voice.load(case.reference)
         voices = read_model_rate(case.target), read_model_rate(case.interferer)
         for name, sign in signs.items():
             target, interferer = mix(*voices, sign * case.snr_db)

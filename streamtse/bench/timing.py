@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,9 +46,9 @@ def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
     packet = itertools.cycle(mixture.reshape(DISTINCT_CHUNKS, -1))
     stages: Counter[str] = Counter()
 
-    def time_stage(graph: str, workspace: Workspace) -> None:
+    def time_stage(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         began = time.perf_counter_ns()
-        workspace.run([graph])
+        run()
         stages[graph] += time.perf_counter_ns() - began
 
     observed = ObservedBackend(backend)

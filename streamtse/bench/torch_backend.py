@@ -28,6 +28,8 @@ from streamtse.runtime.cuda.kernel_runner import KernelRunner
 class TorchBackend:
     """Eager, on the device that `steps` is on. With `replays`, each chunk is one CUDA graph."""
 
+    workers = 1
+
     def __init__(self, steps: Steps, precision: str = "fp32", replays: bool = False) -> None:
         self.steps, self.replays, self.device = steps, replays, steps.model.task.device
         self.kernels: tuple[KernelRunner, Device] | None = None
@@ -94,14 +96,11 @@ class TorchWorkspace:
                 self._kernels = runner.bind(addresses, resources), resources
         self._replays = {}
         if backend.replays and not self._enrolling:
-            self._tensors["top_k"].fill_(1)
             for program in {tuple(programs["first"]), tuple(programs["next"])}:
                 self._launch(program)  # libraries set themselves up, which cannot be captured
                 self._replays[program] = graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph):
                     self._launch(program)
-            for tensor in self._tensors.values():
-                tensor.zero_()
 
     def resize(self, **sizes: int) -> None:
         self._sizes |= sizes
@@ -112,11 +111,16 @@ class TorchWorkspace:
         }
 
     @torch.inference_mode()
-    def write(self, name: str, values: Array) -> None:
-        self._tensors[name][corner(values.shape)].copy_(torch.tensor(values))
+    def clear(self, slot: int) -> None:
+        for tensor in self._tensors.values():
+            tensor[slot] = 0
 
     @torch.inference_mode()
-    def run(self, graphs: Sequence[str]) -> None:
+    def write(self, name: str, values: Array, slot: int = 0) -> None:
+        self._tensors[name][corner(values.shape, slot)].copy_(torch.tensor(values))
+
+    @torch.inference_mode()
+    def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         if replay := self._replays.get(tuple(graphs)):
             replay.replay()
         else:
@@ -124,8 +128,8 @@ class TorchWorkspace:
         if self._backend.device.type == "cuda":
             torch.cuda.synchronize(self._backend.device)
 
-    def read(self, name: str) -> Array:
-        return self._tensors[name].cpu().numpy().copy()
+    def read(self, name: str, slot: int = 0) -> Array:
+        return self._tensors[name][slot : slot + 1].cpu().numpy().copy()
 
     def _launch(self, graphs: Sequence[str]) -> None:
         for graph in graphs:

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from streamtse.audio import audio_files, read_voice
+from streamtse.audio import audio_files
 from streamtse.errors import AudioError
 from streamtse.runtime.samples import Samples
+from streamtse.runtime.voice import Voice
 from streamtse.starter import DEMO_RECORDINGS
 
 MAX_FILES = 8
@@ -20,7 +21,7 @@ def calibration_audio(speech: Path | None, samples: int, reference: int) -> tupl
         files = audio_files(speech) if speech.is_dir() else [speech]
     if not files:
         raise AudioError(f"{speech} holds no audio. Give --calibration speech files or a folder.")
-    voices = [read_voice(file).samples for file in files[:: -(-len(files) // MAX_FILES)]]
+    voices = [Voice.load(file).samples for file in files[:: -(-len(files) // MAX_FILES)]]
     pairs = [(voices + voices)[i : i + 2] for i in range(0, len(voices), 2)]
     mixtures = [np.resize(a, samples) + np.resize(b[len(b) // 3 :], samples) for a, b in pairs]
     noise = np.random.default_rng(0).uniform(-1, 1, samples).astype(np.float32)

@@ -3,7 +3,7 @@
 import importlib.util
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -26,8 +26,12 @@ if TYPE_CHECKING:
     type=click.IntRange(1, 1_000_000),
     help="Chunks to time.  [default: 100, or 5 recordings offline]",
 )
-@click.option("--offline", is_flag=True, help="Time whole recordings.  [model: lauratse-random]")
+@click.option("--offline", is_flag=True, help="Time whole recordings of LauraTSE.")
 @click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
+@click.option(
+    "--streams", is_flag=True, help="Find the most live streams that keep their deadlines."
+)
+@click.option("--url", help="With --streams, load a running `streamtse serve` instead.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
 @click.option("--json", "json_file", type=Path, help="Also save the results here.")
@@ -39,8 +43,9 @@ if TYPE_CHECKING:
 @threads_option
 def bench_rtf(
     results: tuple[Path, ...], bundle: Path | None, model: str | None, sizes: tuple[int, ...],
-    count: int | None, offline: bool, paced: bool, baseline: bool, no_engines: bool, json_file: Path | None,
-    compare: bool, plot: Path, device: str, threads: int | None,
+    count: int | None, offline: bool, paced: bool, baseline: bool, no_engines: bool,
+    json_file: Path | None, streams: bool, url: str | None, compare: bool, plot: Path, device: str,
+    threads: int | None,
 ) -> None:  # fmt: skip
     """Time a bundle from samples in to samples out, beside cached PyTorch."""
     if compare != bool(results):
@@ -52,6 +57,11 @@ def bench_rtf(
         raise SettingError("--chunk, --offline and --no-engines need --model. Leave out --bundle.")
     if offline and sizes:
         raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+    if streams or url:
+        if sizes[1:] or offline or no_engines or (url and (bundle or model or sizes)):
+            raise SettingError("--streams takes one of --url, --bundle, or --model with a --chunk.")
+        _save(_capacity(bundle, model, sizes, url, count, device, threads), json_file)
+        return
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
             'The baseline needs torch. Add --no-baseline, or pip install ".[export]".'
@@ -68,9 +78,39 @@ def bench_rtf(
         run = isolated("a benchmark", _run, *job) if len(sizes) > 1 else _run(*job)
         click.echo(run.text() + "\n" * (len(sizes) > 1))
         runs.append(run.as_json())
-    if json_file:
-        with staged(json_file) as draft:
-            draft.write_text(json.dumps(runs if len(runs) > 1 else runs[0], indent=2) + "\n")
+    _save(runs if len(runs) > 1 else runs[0], json_file)
+
+
+def _save(results: object, path: Path | None) -> None:
+    if path:
+        with staged(path) as draft:
+            draft.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def _capacity(
+    bundle: Path | None, model: str | None, sizes: tuple[int, ...], url: str | None,
+    count: int | None, device: str, threads: int | None,
+) -> dict[str, Any]:  # fmt: skip
+    from streamtse.bench.capacity import find_capacity, in_process, through_server
+    from streamtse.cli.default_bundle import default_backend
+    from streamtse.runtime.backends.choice import load_backend
+    from streamtse.runtime.extractor import DEFAULT_MAX_STREAMS, Extractor
+
+    if url:
+        return {"url": url} | find_capacity(through_server(url), count, click.echo)
+    if bundle:
+        backend = load_backend(bundle, device, threads)
+    else:
+        chunk_ms, model = (*sizes, 560)[0], model or "paper-random"
+        backend = default_backend(model, device, threads, chunk_ms, DEFAULT_MAX_STREAMS)
+    manifest = backend.manifest
+    click.echo(f"{manifest.model}, {manifest.precision}, {manifest.cut}: {backend.description}")
+    facts = {
+        "model": manifest.model,
+        "precision": manifest.precision,
+        "backend": backend.description,
+    }
+    return facts | find_capacity(in_process(Extractor.from_backend(backend)), count, click.echo)
 
 
 def _run(

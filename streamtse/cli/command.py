@@ -15,6 +15,9 @@ EXTRAS = {
     **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
     **dict.fromkeys(["huggingface_hub", "yaml"], "export"),
     **dict.fromkeys(["fast_bss_eval", "matplotlib"], "eval"),
+    **dict.fromkeys(
+        ["prometheus_client", "pydantic", "starlette", "uvicorn", "websockets"], "serve"
+    ),
 }
 
 
@@ -27,6 +30,8 @@ class Command(click.Command):
                 return super().invoke(ctx)
         except StreamTSEError as error:
             raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # the reader has had enough, and click ends quietly
         except OSError as error:
             raise click.ClickException(f"{error}. Check the path and its permissions.") from error
         except ModuleNotFoundError as error:

@@ -20,15 +20,19 @@ from streamtse.runtime.cuda.device import Device
 
 
 def default_backend(
-    model: str, device: str, threads: int | None, chunk_ms: int | None = 560
+    model: str,
+    device: str,
+    threads: int | None,
+    chunk_ms: int | None = 560,
+    max_streams: int | None = None,
 ) -> Backend:
     """Load a model as `export-engines` would export it by default."""
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
-    target = choose_target(None, gpu, None)
+    target = choose_target(None, gpu, None, max_streams)
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     cache = platformdirs.user_cache_path("streamtse", ensure_exists=True)
-    name = f"{label}-{chunk_ms or 'offline'}-{target.backend}-{target.gpu or 'cpu'}"
+    name = f"{label}-{chunk_ms or 'offline'}x{target.slots}-{target.backend}-{target.gpu or 'cpu'}"
     folder = cache / f"{name}-{_fingerprint()}"
     with FileLock(cache / f"{name}.lock"):
         try:

@@ -33,11 +33,13 @@ DEFAULT = click.core.ParameterSource.DEFAULT
     help="[default: fp16 for a GPU, int8 for the CPU]",
 )
 @click.option("--context", type=float, help="Seconds remembered.  [default: the model's own]")
+@click.option("--max-streams", type=int, help="Build for this many streams at once, in batches.")
 @click.option("--calibration", type=Path, help="Speech to measure ranges on: a file or folder.")
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
 def export_engines(
     chunk: int, offline: bool, model: str | None, backend: str | None, gpu: str | None,
-    precision: str | None, context: float | None, calibration: Path | None, output: Path,
+    precision: str | None, context: float | None, max_streams: int | None,
+    calibration: Path | None, output: Path,
 ) -> None:  # fmt: skip
     """Export a model as a bundle, and check every graph against PyTorch."""
     from streamtse.export.target import choose_target
@@ -48,7 +50,7 @@ def export_engines(
         raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
     seconds = MAX_CONTEXT_SECONDS if context is None else context
     cut = Offline(seconds) if offline else Chunking(chunk, seconds)
-    target = choose_target(backend, gpu, precision)
+    target = choose_target(backend, gpu, precision, max_streams)
     from streamtse.export.bundle import export_bundle
 
     click.echo(f"Exporting {model} {cut}: {target}.")

@@ -1,7 +1,9 @@
 """`streamtse extract`"""
 
+import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -27,27 +29,54 @@ from streamtse.errors import SettingError
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the tokens that are drawn.")
 @click.option("--top-k", type=int, help="1 is greedy.  [default: the model's own]")
 @click.option("--as-published", is_flag=True, help="LauraTSE's own length, reference and level.")
+@click.option(
+    "--channel", type=click.IntRange(0), help="Of the mixture, from 0.  [default: mix all]"
+)
+@click.option(
+    "--max-attenuation",
+    type=click.FloatRange(0),
+    default=math.inf,
+    help="Turn other sounds down by this many dB at most.",
+)
+@click.option("--rate", type=int, help="Of raw PCM on standard input.")
+@click.option("--channels", default=1, help="Of raw PCM on standard input.")
+@click.option("--pcm", type=click.Choice(["s16le", "f32le"]), default="s16le", help="Of raw PCM.")
 @device_option
 @threads_option
 def extract(
     mixture: Path, reference: Path | None, output: Path, bundle: Path | None, seed: int,
-    top_k: int | None, as_published: bool, device: str, threads: int | None,
+    top_k: int | None, as_published: bool, channel: int | None, max_attenuation: float,
+    rate: int | None, channels: int, pcm: Any, device: str, threads: int | None,
 ) -> None:  # fmt: skip
-    """Write the reference speaker's voice in MIXTURE: a file, folder, CSV or Kaldi .scp list."""
+    """Write the reference speaker's voice in MIXTURE: a file, folder, CSV or Kaldi .scp list.
+
+    For MIXTURE or the output, - is raw PCM on standard input or output.
+    """
     from tqdm import tqdm
 
     from streamtse.batch.jobs import is_batch, read_jobs
     from streamtse.batch.one_file import FileExtractor, Options
+    from streamtse.batch.pipe import STANDARD, RawFormat, extract_piped
     from streamtse.batch.run import run_batch
     from streamtse.cli.default_bundle import starter_or
 
     if as_published and not bundle:
         raise SettingError("--as-published needs the --bundle from `export-engines --offline`.")
-    options = Options(seed, top_k, as_published)
+    piped = STANDARD in (mixture, output)
+    if as_published and (piped or channel is not None or max_attenuation < math.inf):
+        raise SettingError("--as-published takes whole files as they are. Leave out the rest.")
+    if (rate is not None or channels != 1) and mixture != STANDARD:
+        raise SettingError("--rate and --channels describe standard input. A file has its own.")
+    if piped and is_batch(mixture):
+        raise SettingError("A batch makes many files. Name a folder with -o.")
+    options = Options(seed, top_k, as_published, channel, max_attenuation)
     extract_file = FileExtractor(lambda: starter_or(bundle, device, threads), options)
     if not is_batch(mixture):
         if reference is None:
             raise SettingError("Name the voice with --reference: about 5 s of the person alone.")
+        if piped:
+            extract_piped(extract_file, mixture, reference, output, RawFormat(rate, channels, pcm))
+            return
         extract_file(mixture, reference, output)
         click.echo(f"Wrote {output} with the model {extract_file.load().backend.manifest.model}.")
         return

@@ -2,19 +2,19 @@
 
 import dataclasses
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
-from streamtse.chunking import Chunking, Offline
+from streamtse.chunking import Chunking, Offline, Stretch
 from streamtse.export.engine_builder import choose_library
 from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
 from streamtse.export.interface import describe
 from streamtse.export.lowering import lower
 from streamtse.export.parity import compare
-from streamtse.export.target import Target
+from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
@@ -74,17 +74,33 @@ def _write_graphs(
     folder: Path,
 ) -> Manifest:
     steps = lower(model, chunking, target, plan)
-    manifest, outputs = describe(steps)
-    weights = WeightsFile(folder)
-    for graph, spec in (
-        bar := tqdm(manifest.graphs.items(), "Exporting", unit="graph", disable=None)
-    ):
+    manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
+    weights, batched = WeightsFile(folder), {}
+
+    def save(graph: str, name: str, slots: dict[str, Any], sizes: dict[str, int]) -> None:
+        inputs = {k: slots.get(k, manifest.tensors[k]) for k in manifest.graphs[graph].inputs}
+        weights.save(
+            trace(getattr(steps, graph), inputs, outputs[graph], target.opset, sizes), name
+        )
+
+    # On the CPU only the step gains from a batch, as it is bound by reading the weights.
+    single = {
+        name: dataclasses.replace(spec, shape=[1, *spec.shape[1:]])
+        for name, spec in manifest.tensors.items()
+    }
+    for graph in (bar := tqdm(manifest.graphs, "Exporting", unit="graph", disable=None)):
         bar.set_postfix_str(graph)
-        inputs = {name: manifest.tensors[name] for name in spec.inputs}
-        step, sizes = getattr(steps, graph), manifest.sizes_at(2)
-        weights.save(trace(step, inputs, outputs[graph], target.opset, sizes), graph)
+        save(graph, graph, {} if target.gpu else single, manifest.sizes_at(2))
+    if manifest.slots > 1 and not target.gpu:
+        batched["selm_step"] = "selm_step_batch"
+        few = {k: dataclasses.replace(x, stretch=Stretch(0, "slots")) for k, x in single.items()}
+        save("selm_step", batched["selm_step"], few, {"slots": CPU_SLOTS})
     kernels = None
-    if isinstance(steps, StarSteps) and selm_step.supports(model, plan.formats):
+    if (
+        manifest.slots == 1
+        and isinstance(steps, StarSteps)
+        and selm_step.supports(model, plan.formats)
+    ):
         kernels = selm_step.write_selm_step(cast(StarTSE, model), steps.chunking, folder)
     return dataclasses.replace(
         manifest,
@@ -92,6 +108,8 @@ def _write_graphs(
         weights_sha256=weights_hash(model),
         precision=target.precision,
         opset=target.opset,
+        max_streams=target.max_streams,
+        batched=batched,
         wider_layers=plan.wider_layers(),
         kernels=kernels,
     ).write(folder)

@@ -60,7 +60,7 @@ def choose_kernels(
 ) -> None:
     """Keep the kernels only if they match PyTorch on this card, and beat the graph."""
     if not (manifest.kernels and manifest.kernels.compiled):
-        say("Decode kernels: none. They need Triton, and an FP16 StarTSE whose SELM is plain.")
+        say("Decode kernels: none. They need Triton, no batch, and a plain FP16 StarTSE SELM.")
         return
     kernels = dataclasses.replace(manifest.kernels, chosen_on=device.name)
     with_kernels = dataclasses.replace(manifest, kernels=kernels)

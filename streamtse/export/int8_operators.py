@@ -1,7 +1,7 @@
 """ONNX Runtime's INT8 operators for the CPU, as modules for tracing.
 
-Weights have a scale for each output. An activation's scale is found at run time over one stream's
-rows, so graphs made of these must have a single slot.
+Weights have a scale for each output. An activation's scale is found at run time, and never spans
+two streams: a batched step has one for each row, and every other graph has a single slot.
 """
 
 import torch
@@ -37,7 +37,9 @@ class Int8Linear(nn.Module):
         self.register_buffer("bias", bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        return int8_matmul(x, self.matrix, self.scale, self.bias)
+        if statically_known_true(x.shape[0] == 1):
+            return int8_matmul(x, self.matrix, self.scale, self.bias)
+        return _UnsignedRow(x).times(self.matrix, self.scale, _offset(self.matrix)) + self.bias
 
 
 class Int8Conv(nn.Module):
@@ -165,10 +167,10 @@ class _UnsignedRow:
     """
 
     def __init__(self, row: Tensor) -> None:
-        self.scale = row.abs().amax(3, keepdim=True) / (UNSIGNED_ZERO - 1) + SMALLEST_SCALE
+        self.scale = row.abs().amax(-1, keepdim=True) / (UNSIGNED_ZERO - 1) + SMALLEST_SCALE
         self.bytes = (row / self.scale + (UNSIGNED_ZERO + 0.5)).byte()
 
     def times(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        shape = (*self.bytes.shape[:3], matrix.shape[-1])
+        shape = (*self.bytes.shape[:-1], matrix.shape[-1])
         product = operator("MatMulInteger", (self.bytes, matrix), torch.int32, shape)
         return (product - offset).float() * scale * self.scale

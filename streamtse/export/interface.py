@@ -31,7 +31,7 @@ class _Watched(Mapping[str, Tensor]):
         return len(self.tensors)
 
 
-def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
+def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str]]]:
     """Return a manifest, and each graph's output names in the order that it returns them."""
     programs = steps.programs()
     graphs, starts = {}, {}
@@ -80,4 +80,7 @@ def describe(steps: Steps) -> tuple[Manifest, dict[str, list[str]]]:
         sizes=steps.sizes,
         untrained=steps.model.untrained,
     )
-    return dataclasses.replace(manifest, tensors=manifest.buffers(list(graphs))), output_names
+    specs = manifest.buffers(list(graphs))
+    for name, one in manifest.buffers(manifest.stream_graphs).items():
+        specs[name] = dataclasses.replace(one, shape=[slots, *one.shape[1:]])
+    return dataclasses.replace(manifest, tensors=specs, slots=slots), output_names

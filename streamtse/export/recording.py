@@ -1,7 +1,7 @@
 """Records each stage of a stream, and sets it against PyTorch's saved outputs. Needs no torch."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +52,8 @@ def record(
     chunks = chunks_of(manifest, mixture)
     frames = chunks.shape[1] // CODEC_HOP
 
-    def observe(graph: str, workspace: Workspace) -> None:
-        workspace.run([graph])
+    def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
+        run()
         names = RECORDED.get(graph, manifest.graphs[graph].outputs)
         for name in names:
             pieces[name].append(workspace.read(name))

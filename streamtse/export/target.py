@@ -1,6 +1,7 @@
 """What an export is for: a backend, a GPU or the CPU, and a precision."""
 
 import importlib.util
+import math
 import re
 from dataclasses import dataclass
 
@@ -8,9 +9,12 @@ from streamtse.errors import BackendError, SettingError
 from streamtse.runtime.cuda.device import Device
 from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
+from streamtse.runtime.manifest import check_max_streams
 
 VOLTA = "sm70"
 IN_PLACE_OPSET, OLD_OPSET = 24, 20
+# A GPU pays for a batch's empty slots too, so many streams are split into several.
+GPU_SLOTS, CPU_SLOTS = 64, 8
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,13 @@ class Target:
     backend: str = "onnx"
     gpu: str | None = None
     precision: str = "int8"
+    max_streams: int | None = None
+
+    @property
+    def slots(self) -> int:
+        """Streams in a batch: as few batches as will hold them all, of equal size."""
+        streams = self.max_streams or 1
+        return math.ceil(streams / math.ceil(streams / (GPU_SLOTS if self.gpu else CPU_SLOTS)))
 
     @property
     def opset(self) -> int:
@@ -26,7 +37,8 @@ class Target:
         return OLD_OPSET if old else IN_PLACE_OPSET
 
     def __str__(self) -> str:
-        return f"{self.backend} for {self.gpu or 'the CPU'}, {self.precision}"
+        streams = f", {self.max_streams} streams" if self.max_streams else ""
+        return f"{self.backend} for {self.gpu or 'the CPU'}, {self.precision}{streams}"
 
 
 def parse_gpu(name: str) -> str:
@@ -42,7 +54,9 @@ def local_device() -> Device | None:
         return None
 
 
-def choose_target(backend: str | None, gpu: str | None, precision: str | None) -> Target:
+def choose_target(
+    backend: str | None, gpu: str | None, precision: str | None, max_streams: int | None = None
+) -> Target:
     """Fill in what was left out. A GPU is the default where one and its libraries are at hand."""
     has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
     only_tensorrt = has_tensorrt and not importlib.util.find_spec("onnxruntime")
@@ -59,7 +73,9 @@ def choose_target(backend: str | None, gpu: str | None, precision: str | None) -
     backend = backend or (
         "tensorrt" if gpu and (has_tensorrt or not has_cuda_provider()) else "onnx"
     )
-    target = Target(backend, gpu, precision or ("fp16" if gpu else "int8"))
+    target = Target(
+        backend, gpu, precision or ("fp16" if gpu else "int8"), check_max_streams(max_streams)
+    )
     if gpu is None and (backend == "tensorrt" or target.precision == "fp16"):
         raise SettingError(f"Cannot export {target}. Name a GPU, as in --gpu sm89.")
     if gpu and target.precision == "int8" and (backend == "onnx" or gpu == VOLTA):

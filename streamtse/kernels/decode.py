@@ -139,7 +139,7 @@ def sample(
     """Draws a frame's two tokens as `model.sampling.sample` does, and moves to the next frame."""
     book, token = tl.arange(0, 2), tl.arange(0, SIZE_SPAN)[None, :]
     rank = tl.arange(0, MOST_SPAN)[None, :]
-    now, last = tl.load(frame), tl.load(top_k).to(tl.int32) - 1
+    now, last = tl.load(frame), tl.maximum(tl.load(top_k).to(tl.int32) - 1, 0)
     x = tl.load(logits + book[:, None] * SIZE + token, token < SIZE, UNSEEN)
     best = tl.full((2, MOST_SPAN), UNSEEN, tl.float32)
     ranked = tl.zeros((2, MOST_SPAN), tl.int32)

@@ -12,9 +12,9 @@ from streamtse.model.config import MEL_BANDS, ModelConfig
 WINDOW = 2 * MEL_HOP
 BINS = WINDOW // 2 + 1
 RANGE_DB = 80.0
-POWER_FLOOR = 1e-10
+POWER_FLOOR = 1e-15
 # RANGE_DB above the power floor, so that silence maps to the quietest feature.
-LEVEL_FLOOR_DB = -20.0
+LEVEL_FLOOR_DB = -70.0
 LEVEL_FALL_DB_PER_FRAME = 3.0 * MEL_HOP / SAMPLE_RATE
 
 

@@ -15,6 +15,8 @@ from streamtse.model.layout import Layout
 from streamtse.model.network import Network
 from streamtse.model.sequence import Prefix, WholeSequence
 
+FLOOR_DB = -100.0
+
 
 class PassageOutputs(NamedTuple):
     context: Tensor  # the encoded mixture
@@ -35,7 +37,7 @@ class LauraTSE(Network):
 
     def log_mel(self, padded: Tensor) -> Tensor:
         """Decibels against the loudest point of a signal that has a hop of zeros at each end."""
-        db = self.features.mel_db(self.features.spectrum(padded))
+        db = self.features.mel_db(self.features.spectrum(padded)).clamp(min=FLOOR_DB)
         return self.features.relative(db, db.amax((1, 2))[:, None])
 
     def joined(self, reference: Tensor, context: Tensor) -> Tensor:

@@ -106,8 +106,10 @@ class StarSteps(Steps):
         latents = self.model.arlm(block, memory, self.model.codec.latent_places(self.chunking))
         # Once the ring is full only the block matters, so the count stays small for ever.
         position, blocks = state["position"] + 1, self.chunking.blocks
+        # Zero, unless SELM has made a NaN, which its tokens would hide from the runtime.
+        alarm = state["logits"].mean((1, 2, 3))[:, None, None] * 0
         return {
-            "latents": latents,
+            "latents": latents + alarm,
             **if_active(state, "last_tokens", state["tokens"][:, -1:]),
             **if_active(state, "position", torch.where(position < 2 * blocks, position, blocks)),
             **memory.updates,

@@ -1,10 +1,15 @@
-"""The chunk loop: the one place that drives a backend's graphs."""
+"""The chunk loop: the one place that drives StarTSE's graphs."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from streamtse.chunking import frames_covering
 from streamtse.runtime.backends.base import Array, Backend
-from streamtse.runtime.samples import Samples, finite
+from streamtse.runtime.samples import Samples
+from streamtse.runtime.scheduler import Scheduler, Turn
+
+ON, OFF = np.ones(1, np.int64), np.zeros(1, np.int64)
 
 
 def pad_reference(reference: Samples, length: int) -> tuple[Samples, int]:
@@ -16,7 +21,7 @@ def pad_reference(reference: Samples, length: int) -> tuple[Samples, int]:
 def starting_state(backend: Backend, reference: Samples) -> dict[str, Array]:
     """Run enrolment: the state that every stream of this voice starts from."""
     manifest = backend.manifest
-    padded, frames = pad_reference(reference, manifest.tensors["reference"].shape[1])
+    padded, frames = pad_reference(reference, manifest.reference_samples)
     workspace = backend.workspace(manifest.programs["enroll"])
     workspace.write("reference", padded[None])
     workspace.write("reference_frames", np.array([frames]))
@@ -24,24 +29,45 @@ def starting_state(backend: Backend, reference: Samples) -> dict[str, Array]:
     return {state: workspace.read(output) for output, state in manifest.starts.items()}
 
 
+@dataclass
+class _Job:
+    slot: int
+    inputs: dict[str, Array]
+    output: Samples | None = None  # stays None if the thread that ran its batch failed
+
+
 class ChunkLoop:
     """One stream's state at the model's rate. Whole chunks go in."""
 
-    def __init__(self, backend: Backend, start: dict[str, Array], seed: int, top_k: int) -> None:
-        self._manifest = manifest = backend.manifest
-        self._workspace = backend.workspace(manifest.stream_graphs)
-        for name, values in (start | {"active": np.array([1]), "top_k": np.array([top_k])}).items():
-            self._workspace.write(name, values)
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
+    ) -> None:
+        self._manifest, self._scheduler = backend.manifest, scheduler
+        self._slot, self._start = scheduler.take_slot(), start | {"top_k": np.array([top_k])}
         self._random = np.random.default_rng(seed)
-        self._first = True
 
-    def process(self, chunk: Samples) -> Samples:
+    def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""
-        manifest, workspace = self._manifest, self._workspace
-        first, self._first = self._first, False
-        workspace.write("samples", chunk[None])
-        workspace.write(
-            "uniform", self._random.random(manifest.tensors["uniform"].shape, np.float32)
-        )
-        workspace.run(manifest.programs["first" if first else "next"])
-        return finite(workspace.read("output")[0])[manifest.delay_samples * first :]
+        shape = (1, *self._manifest.tensors["uniform"].shape[1:])
+        inputs = {"samples": chunk[None], "uniform": self._random.random(shape, np.float32)}
+        job = _Job(self._slot.index, inputs | {"active": ON} | (self._start if first else {}))
+        program = "first" if first else "next"
+        with self._scheduler.turn(Turn(self._slot, program, job)) as batch:
+            if batch:
+                self._run([turn.job for turn in batch], program)
+        return job.output
+
+    def _run(self, jobs: list[_Job], program: str) -> None:
+        workspace = self._slot.workspace
+        try:
+            for job in jobs:
+                if program == "first":
+                    workspace.clear(job.slot)
+                for name, values in job.inputs.items():
+                    workspace.write(name, values, job.slot)
+            workspace.run(self._manifest.programs[program], range(jobs[0].slot, jobs[-1].slot + 1))
+            for job in jobs:
+                job.output = workspace.read("output", job.slot)[0]
+        finally:
+            for job in jobs:
+                workspace.write("active", OFF, job.slot)

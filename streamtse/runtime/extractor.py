@@ -3,43 +3,60 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, SettingError, VoiceError
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.backends.choice import load_backend
 from streamtse.runtime.chunk_loop import ChunkLoop, starting_state
-from streamtse.runtime.passages import Segmenter, WindowLoop, as_published, encoded_reference
-from streamtse.runtime.samples import Samples, as_samples, check_rate
-from streamtse.runtime.stream import Chunker, Stream
+from streamtse.runtime.chunker import Chunker
+from streamtse.runtime.manifest import check_max_streams
+from streamtse.runtime.packets import Audio, Packets, Pcm
+from streamtse.runtime.passages import Published, Segmenter, WindowLoop, encoded_reference
+from streamtse.runtime.samples import Samples
+from streamtse.runtime.scheduler import Scheduler
+from streamtse.runtime.stream import Stream
 from streamtse.runtime.voice import Voice
+
+if TYPE_CHECKING:
+    from streamtse.runtime.async_stream import AsyncStream
+
+DEFAULT_MAX_STREAMS = 1_024
 
 
 class Extractor:
     """Extracts one person's voice from a mixture. Threads may share it."""
 
     def __init__(
-        self, bundle: str | os.PathLike[str], device: str = "auto", threads: int | None = None
-    ) -> None:
+        self, bundle: str | os.PathLike[str], device: str = "auto", threads: int | None = None,
+        max_streams: int | None = None,
+    ) -> None:  # fmt: skip
         """Load a folder made by `export-engines`. `threads` defaults to the cores, at most 4."""
-        self._adopt(load_backend(Path(bundle), device, threads))
+        self._adopt(load_backend(Path(bundle), device, threads), max_streams)
 
     @classmethod
-    def from_backend(cls, backend: Backend) -> Self:
+    def from_backend(cls, backend: Backend, max_streams: int | None = None) -> Self:
         """Put the chunk loop over any backend: how baselines are timed and parity is checked."""
         extractor = cls.__new__(cls)
-        extractor._adopt(backend)
+        extractor._adopt(backend, max_streams)
         return extractor
 
-    def _adopt(self, backend: Backend) -> None:
+    def _adopt(self, backend: Backend, max_streams: int | None) -> None:
         self.backend, manifest = backend, backend.manifest
         self.chunk_ms, self.delay_samples = manifest.chunk_ms, manifest.delay_samples
+        self.max_streams = (
+            check_max_streams(max_streams) or manifest.max_streams or DEFAULT_MAX_STREAMS
+        )
+        self._scheduler = Scheduler(backend, self.max_streams)
+        # For asyncio. A stream waits for its turn in a thread, and they start only as needed.
+        self._threads = ThreadPoolExecutor(self.max_streams + 1, "streamtse")
         self._rereads = manifest.config["family"] == "lauratse"
         self._starts: WeakKeyDictionary[Voice, dict[str, Array]] = WeakKeyDictionary()
         if manifest.untrained:
@@ -49,54 +66,81 @@ class Extractor:
                 stacklevel=3,
             )
 
-    def enroll(self, reference: ArrayLike, sample_rate: int = SAMPLE_RATE) -> Voice:
-        """Learn a voice from mono float samples of that person speaking alone."""
-        voice = Voice(reference, sample_rate)
+    @property
+    def open_streams(self) -> int:
+        return self._scheduler.open_streams
+
+    def enroll(self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Any) -> Voice:
+        """Learn a voice from that person speaking alone. `form` is as for `open`."""
+        voice = Voice(reference, sample_rate, **form)
         self._start(voice)
         return voice
 
     def open(
-        self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None
-    ) -> Stream:
-        """Start a stream. `top_k` defaults to the model's own; 1 is greedy."""
-        samples, loop = (
-            self.backend.manifest.chunking.samples,
-            WindowLoop if self._rereads else ChunkLoop,
-        )
-        check_rate(sample_rate)
-        process = loop(self.backend, self._start(voice), *self._sampling(seed, top_k)).process
-        return Stream(Chunker(process, samples), sample_rate)
+        self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None,
+        *, channels: int | None = None, channel: int | None = None, pcm: Pcm = "s16le",
+        max_attenuation_db: float = float("inf"),
+    ) -> Stream:  # fmt: skip
+        """Start a stream. `top_k` defaults to the model's own; 1 is greedy.
 
-    def extract(
-        self, mixture: ArrayLike, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0,
-        top_k: int | None = None,
-    ) -> Samples:  # fmt: skip
-        """Extract from a whole array, and return one of the same length."""
-        return np.concatenate([*self.extract_pieces([mixture], voice, sample_rate, seed, top_k)])
+        `channels` are averaged unless one `channel` is chosen. `pcm` is the format of bytes.
+        """
+        manifest, packets = self.backend.manifest, Packets(channels, channel, pcm)
+        delay = manifest.chunking.samples + manifest.delay_samples
+        loop = partial(self._begin, WindowLoop if self._rereads else ChunkLoop, voice, seed, top_k)
+        return Stream(
+            lambda: Chunker(loop(), manifest), delay, sample_rate, packets, max_attenuation_db
+        )
+
+    async def open_async(self, voice: Voice, *arguments: Any, **options: Any) -> "AsyncStream":
+        """`open`, for asyncio."""
+        import asyncio
+
+        from streamtse.runtime.async_stream import AsyncStream
+
+        opened = self._threads.submit(self.open, voice, *arguments, **options)
+        return AsyncStream(await asyncio.wrap_future(opened), self._threads)
+
+    def extract(self, mixture: Audio, voice: Voice, *arguments: Any, **options: Any) -> Any:
+        """Extract from a whole recording, with `open`'s options. The result is as long."""
+        most, rest = self.extract_pieces([mixture], voice, *arguments, **options)
+        return (
+            most + rest
+            if isinstance(most, bytes)
+            else np.concatenate([most, rest], dtype=most.dtype)
+        )
 
     def extract_pieces(
-        self, pieces: Iterable[ArrayLike], voice: Voice, sample_rate: int = SAMPLE_RATE,
-        seed: int = 0, top_k: int | None = None,
-    ) -> Iterator[Samples]:  # fmt: skip
+        self, pieces: Iterable[Audio], voice: Voice, *arguments: Any, **options: Any
+    ) -> Iterator[Any]:
         """Extract from a recording of any length, in bounded memory, with any kind of bundle."""
-        if self.chunk_ms:
-            stream = self.open(voice, sample_rate, seed, top_k)
-        else:
-            check_rate(sample_rate)
-            segmenter = Segmenter(self.backend, self._start(voice), *self._sampling(seed, top_k))
-            stream = Stream(segmenter, sample_rate)
-        with stream:
+        begin = self.open if self.chunk_ms else self._open_offline
+        with begin(voice, *arguments, **options) as stream:
             yield from map(stream.push, pieces)
             yield stream.flush()
 
     def extract_as_published(
-        self, mixture: ArrayLike, reference: ArrayLike, seed: int = 0, top_k: int | None = None
+        self, mixture: Audio, reference: Audio, seed: int = 0, top_k: int | None = None
     ) -> Samples:
         """LauraTSE's own procedure, at 16 kHz: it sets the length, and the reference the level."""
-        mixture, reference = as_samples(mixture), as_samples(reference)
+        mixture, reference = Packets().read(mixture), Packets().read(reference)
         if not (mixture.any() and reference.any()):
             raise AudioError("The mixture or the reference is silent. Check how it was saved.")
-        return as_published(self.backend, mixture, reference, *self._sampling(seed, top_k))
+        sampling = self._sampling(seed, top_k)
+        return Published(self.backend, self._scheduler, mixture, reference, *sampling).output
+
+    def _open_offline(
+        self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None,
+        *, max_attenuation_db: float = float("inf"), **form: Any,
+    ) -> Stream:  # fmt: skip
+        delay, packets = self.backend.manifest.offline.segment_samples, Packets(**form)
+        begin = partial(self._begin, Segmenter, voice, seed, top_k)
+        return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
+
+    def _begin(self, driver: Any, voice: Voice, seed: int, top_k: int | None) -> Any:
+        sampling = self._sampling(seed, top_k)
+        self._scheduler.check_room()  # before the cost of enrolment
+        return driver(self.backend, self._scheduler, self._start(voice), *sampling)
 
     def _sampling(self, seed: int, top_k: int | None) -> tuple[int, int]:
         most = self.backend.manifest.top_k
@@ -114,5 +158,6 @@ class Extractor:
         if voice not in self._starts:
             enrol = encoded_reference if self._rereads else starting_state
             length = self.backend.manifest.reference_samples
-            self._starts[voice] = enrol(self.backend, voice.samples[-length:])
+            with self._scheduler.turn():
+                self._starts[voice] = enrol(self.backend, voice.samples[-length:])
         return self._starts[voice]

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 MANIFEST, WEIGHTS = "manifest.json", "weights.bin"
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
+MOST_STREAMS = 16_384
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ class Manifest:
     # Sizes that vary at run time, each as [least, usual, most].
     sizes: dict[str, list[int]] = field(default_factory=dict)
     untrained: bool = False
+    max_streams: int | None = None
+    slots: int = 1  # streams that share a workspace, and so can run as one batch
+    # A GPU's graphs take all slots. The CPU's take one, and these twins take any adjacent few.
+    batched: dict[str, str] = field(default_factory=dict)
     opset: int = 24
     backend: str = "onnx"
     gpu: str | None = None  # the architecture that the graphs were lowered for, such as sm89
@@ -162,6 +167,12 @@ class Manifest:
         values = {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
         (folder / MANIFEST).write_text(json.dumps(values | {"sha256": _digest(values)}, indent=1))
         return manifest
+
+
+def check_max_streams(count: int | None) -> int | None:
+    if count is not None and count not in range(1, MOST_STREAMS + 1):
+        raise SettingError(f"max_streams is {count!r}. Choose 1 to {MOST_STREAMS}.")
+    return count
 
 
 def _digest(values: dict[str, Any]) -> str:

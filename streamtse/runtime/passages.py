@@ -1,11 +1,14 @@
 """Drives LauraTSE, which reads each passage afresh: live windows, or offline segments."""
 
+from typing import Any
+
 import numpy as np
 
 from streamtse.chunking import CODEC_HOP, GRID_SAMPLES, MEL_HOP, SAMPLE_RATE
 from streamtse.errors import AudioError
 from streamtse.runtime.backends.base import Array, Backend, Workspace
 from streamtse.runtime.samples import NOTHING, Samples, finite
+from streamtse.runtime.scheduler import Scheduler
 
 NO_TOKENS = np.zeros((0, 2), np.int64)
 SEAM_SAMPLES = 1_280
@@ -27,14 +30,26 @@ def encoded_reference(backend: Backend, reference: Samples) -> dict[str, Array]:
 
 
 class _Passages:
-    def __init__(self, backend: Backend, start: dict[str, Array], seed: int, top_k: int) -> None:
-        self._manifest = backend.manifest
-        self._workspace = workspace = backend.workspace(backend.manifest.stream_graphs)
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
+    ) -> None:
+        self._manifest, self._scheduler, self._slot = (
+            backend.manifest,
+            scheduler,
+            scheduler.take_slot(),
+        )
+        self._workspace, self._start = self._slot.workspace, start | {"top_k": np.array([top_k])}
         self._reference_frames = start["reference"].shape[1]
-        workspace.resize(reference=self._reference_frames)
-        workspace.write("reference", start["reference"])
-        workspace.write("top_k", np.array([top_k]))
         self._random = np.random.default_rng(seed)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._workspace.resize(**self._manifest.sizes_at(2))
+        self._workspace.clear(0)
+        self._workspace.resize(reference=self._reference_frames)
+        for name, values in self._start.items():
+            self._workspace.write(name, values)
+        self._window, self._tokens = NOTHING, NO_TOKENS
 
     def _speak(self, samples: Samples, spoken: Array, frames: int, may_end: bool = False) -> Array:
         """Go on from the tokens `spoken` for `frames` more. Leave the latents; return tokens."""
@@ -70,34 +85,39 @@ class _Passages:
 class WindowLoop(_Passages):
     """Each chunk rereads the window that it ends, prompted with the tokens already emitted."""
 
-    def __init__(self, backend: Backend, start: dict[str, Array], seed: int, top_k: int) -> None:
-        super().__init__(backend, start, seed, top_k)
-        self._workspace.write("active", np.array([1]))
-        self._window, self._tokens = NOTHING, NO_TOKENS
-
-    def process(self, chunk: Samples) -> Samples:
-        manifest, workspace, first = self._manifest, self._workspace, not len(self._window)
+    def process(self, chunk: Samples, first: bool) -> Samples:
+        if first and len(self._window):
+            self._restart()
+        manifest, workspace = self._manifest, self._workspace
         chunking, delay = manifest.chunking, manifest.delay_samples
         heard = np.concatenate([self._window, chunk])
         self._window = heard[-chunking.context_samples :]
         earlier = (len(self._window) - len(chunk)) // CODEC_HOP
         spoken = self._tokens[len(self._tokens) - earlier :]
-        self._tokens = self._speak(self._window, spoken, chunking.codec_frames)
-        workspace.write("mixture", np.pad(heard, (delay, 0))[None, -len(chunk) - delay :])
-        workspace.run(manifest.programs["first" if first else "next"])
-        return finite(workspace.read("output")[0])[delay * first :]
+        with self._scheduler.turn():
+            self._tokens = self._speak(self._window, spoken, chunking.codec_frames)
+            workspace.write("mixture", np.pad(heard, (delay, 0))[None, -len(chunk) - delay :])
+            workspace.write("active", np.array([1]))
+            workspace.run(manifest.programs["first" if first else "next"])
+        return workspace.read("output")[0]
 
 
 class Segmenter(_Passages):
     """Cuts a recording into segments. Each is prompted with the tokens of its overlap."""
 
-    def __init__(self, backend: Backend, start: dict[str, Array], seed: int, top_k: int) -> None:
-        super().__init__(backend, start, seed, top_k)
+    def __init__(self, backend: Backend, *arguments: Any) -> None:
+        super().__init__(backend, *arguments)
+        self.activities: list[float] = []
         self._offline = backend.manifest.offline
         self._waiting: list[Samples] = []
         self._count = 0
-        # What the last segment made of the overlap.
-        self._tokens, self._shared = NO_TOKENS, NOTHING
+        self._shared = NOTHING  # what the last segment made of the overlap
+
+    def close(self) -> None:
+        self._waiting.clear()
+
+    def completes_chunk(self, samples: int) -> bool:
+        return self._count + samples > self._offline.segment_samples
 
     def feed(self, samples: Samples) -> Samples:
         length, overlap = self._offline.segment_samples, self._offline.overlap_samples
@@ -118,11 +138,13 @@ class Segmenter(_Passages):
     def _segment(self, samples: Samples) -> Samples:
         workspace, shared, overlap = self._workspace, self._shared, self._offline.overlap_samples
         mixture = np.pad(samples, (0, -len(samples) % GRID_SAMPLES))
-        tokens = self._speak(samples, self._tokens, len(mixture) // CODEC_HOP - len(self._tokens))
+        frames = len(mixture) // CODEC_HOP - len(self._tokens)
         loudness = np.sqrt(np.square(shared).mean()) if len(shared) else -1
-        workspace.write("mixture", mixture[None])
-        workspace.write("loudness", np.array([[loudness]], np.float32))
-        workspace.run(["codec_segment"])
+        with self._scheduler.turn():
+            tokens = self._speak(samples, self._tokens, frames)
+            workspace.write("mixture", mixture[None])
+            workspace.write("loudness", np.array([[loudness]], np.float32))
+            workspace.run(["codec_segment"])
         output = finite(workspace.read("output")[0])[: len(samples)]
         if len(shared):
             # Mid-overlap, both segments have the same tokens on either side.
@@ -132,24 +154,25 @@ class Segmenter(_Passages):
         return output
 
 
-class _Published(_Passages):
-    def run(self, mixture: Samples) -> Samples:
-        most = min(PUBLISHED_MOST_FRAMES, self._manifest.sizes["frames"][2])
-        frames = len(self._speak(mixture, NO_TOKENS, most, may_end=True))
-        if frames == most < PUBLISHED_MOST_FRAMES:
-            raise _too_long("output", self._manifest.context_seconds)
-        self._workspace.run(["codec_segment"])
-        return finite(self._workspace.read("decoded")[0])
-
-
-def as_published(
-    backend: Backend, mixture: Samples, reference: Samples, seed: int, top_k: int
-) -> Samples:
+class Published(_Passages):
     """One pass over both whole, until the model stops, brought to the reference's peak."""
-    for name, samples in (("mixture", mixture), ("reference", reference)):
-        check_published_length(backend, name, len(samples) / SAMPLE_RATE)
-    output = _Published(backend, encoded_reference(backend, reference), seed, top_k).run(mixture)
-    return output * (np.abs(reference).max() / np.abs(output).max(initial=PUBLISHED_LEAST_PEAK))
+
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, mixture: Samples, reference: Samples,
+        seed: int, top_k: int,
+    ) -> None:  # fmt: skip
+        for name, samples in (("mixture", mixture), ("reference", reference)):
+            check_published_length(backend, name, len(samples) / SAMPLE_RATE)
+        with scheduler.turn():
+            super().__init__(backend, scheduler, encoded_reference(backend, reference), seed, top_k)
+            most = min(PUBLISHED_MOST_FRAMES, self._manifest.sizes["frames"][2])
+            frames = len(self._speak(mixture, NO_TOKENS, most, may_end=True))
+            if frames == most < PUBLISHED_MOST_FRAMES:
+                raise _too_long("output", self._manifest.context_seconds)
+            self._workspace.run(["codec_segment"])
+        output = finite(self._workspace.read("decoded")[0])
+        peak = np.abs(output).max(initial=PUBLISHED_LEAST_PEAK)
+        self.output = output * (np.abs(reference).max() / peak)
 
 
 def check_published_length(backend: Backend, name: str, seconds: float) -> None:

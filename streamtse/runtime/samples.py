@@ -3,7 +3,7 @@
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from streamtse.errors import AudioError, BackendError
 
@@ -14,13 +14,7 @@ MIN_RATE, MAX_RATE = 4_000, 384_000
 MAX_AMPLITUDE = 1e6
 
 
-def as_samples(audio: ArrayLike) -> Samples:
-    array = np.asarray(audio)
-    if array.ndim != 1 or array.dtype.kind != "f":
-        raise AudioError(
-            f"Expected mono audio as a 1-D float array, but got {array.dtype} of shape "
-            f"{array.shape}. Average the channels, and scale integers to between -1 and 1."
-        )
+def as_samples(array: NDArray[np.floating]) -> Samples:
     if not float(np.abs(array).max(initial=0)) <= MAX_AMPLITUDE:
         raise AudioError(
             f"The audio holds NaN, infinity or values beyond {MAX_AMPLITUDE:g}. "
@@ -29,8 +23,8 @@ def as_samples(audio: ArrayLike) -> Samples:
     return np.ascontiguousarray(array, np.float32)
 
 
-def finite(output: Samples) -> Samples:
-    if not np.isfinite(output).all():
+def finite(output: Samples | None) -> Samples:
+    if output is None or not np.isfinite(output).all():
         raise BackendError(
             "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
         )

@@ -1,95 +1,90 @@
 """Packets of any size in, the target's voice out."""
 
+import math
+import threading
 from collections.abc import Callable
-from typing import Protocol, Self
+from numbers import Real
+from typing import Any, Protocol, Self
 
 import numpy as np
-import soxr
-from numpy.typing import ArrayLike
 
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import StreamClosedError
-from streamtse.runtime.samples import NOTHING, Samples, as_samples
+from streamtse.errors import SettingError, StreamClosedError
+from streamtse.runtime.blend import Blend
+from streamtse.runtime.packets import Audio, Packets
+from streamtse.runtime.resampling import Resampler, most_held_seconds
+from streamtse.runtime.samples import NOTHING, Samples, check_rate
 
 
 class Cutter(Protocol):
     """Cuts audio at the model's rate into what the model reads. As much comes out as goes in."""
 
+    activities: list[float]
+
+    def completes_chunk(self, samples: int) -> bool: ...
+
     def feed(self, samples: Samples) -> Samples: ...
 
     def finish(self) -> Samples: ...
 
-
-class Chunker:
-    def __init__(self, process: Callable[[Samples], Samples], chunk_samples: int) -> None:
-        self._process, self._chunk = process, np.zeros(chunk_samples, np.float32)
-        self._filled = self._owed = 0
-
-    def feed(self, samples: Samples) -> Samples:
-        self._owed += len(samples)
-        pieces = [NOTHING]
-        while len(samples):
-            taken = samples[: len(self._chunk) - self._filled]
-            self._chunk[self._filled : self._filled + len(taken)] = taken
-            self._filled += len(taken)
-            samples = samples[len(taken) :]
-            if self._filled == len(self._chunk):
-                pieces.append(self._next())
-        return np.concatenate(pieces)
-
-    def finish(self) -> Samples:
-        pieces = [NOTHING]
-        while self._owed > 0:
-            self._chunk[self._filled :] = 0
-            pieces.append(self._next())
-        return np.concatenate(pieces)
-
-    def _next(self) -> Samples:
-        output = self._process(self._chunk)[: self._owed]
-        self._filled, self._owed = 0, self._owed - len(output)
-        return output
-
-
-class _Resampler:
-    def __init__(self, from_rate: int, to_rate: int) -> None:
-        self._stream = soxr.ResampleStream(from_rate, to_rate, 1) if from_rate != to_rate else None
-
-    def __call__(self, samples: Samples, last: bool) -> Samples:
-        return self._stream.resample_chunk(samples, last) if self._stream else samples
+    def close(self) -> None: ...
 
 
 class Stream:
-    """One live extraction, made by `Extractor.open`. Use it from one thread at a time."""
+    """One live extraction, made by `Extractor.open`."""
 
-    def __init__(self, cutter: Cutter, sample_rate: int) -> None:
-        self._cutter: Cutter | None = cutter
-        self._to_model = _Resampler(sample_rate, SAMPLE_RATE)
-        self._from_model = _Resampler(SAMPLE_RATE, sample_rate)
-        self._owed = 0  # samples taken in and not yet given back
+    def __init__(
+        self, begin: Callable[[], Cutter], model_delay: int, sample_rate: int, packets: Packets,
+        max_attenuation_db: float = math.inf,
+    ) -> None:  # fmt: skip
+        check_rate(sample_rate)
+        self.sample_rate, self.bypass = sample_rate, False
+        self.max_attenuation_db = max_attenuation_db
+        # How much of each chunk was the target, from 0 to 1: the latest, and the last call's.
+        self.activity = 0.0
+        self.activities: list[float] = []
+        self._model_delay, self._packets, self._lock = model_delay, packets, threading.RLock()
+        self._to_model = Resampler(sample_rate, SAMPLE_RATE)
+        self._from_model = Resampler(SAMPLE_RATE, sample_rate)
+        self._blend = Blend(sample_rate)
+        self._cutter: Cutter | None = begin()  # last, so that a refused setting takes no slot
 
-    def push(self, packet: ArrayLike) -> Samples:
-        """Take mono float samples. Return the output that is ready, which may be empty."""
-        cutter, samples = self._open_cutter(), as_samples(packet)
-        try:
-            output = self._from_model(cutter.feed(self._to_model(samples, False)), False)
-        except BaseException:
-            self.close()  # its state is now part of the way through a chunk
-            raise
-        self._owed += len(samples) - len(output)
-        return output
+    @property
+    def delay_seconds(self) -> float:
+        """The most audio that the stream ever holds back. Time to compute comes on top."""
+        rates = self.sample_rate, SAMPLE_RATE
+        held = most_held_seconds(*rates) + most_held_seconds(*rates[::-1])
+        return self._model_delay / SAMPLE_RATE + held
 
-    def flush(self) -> Samples:
+    @property
+    def max_attenuation_db(self) -> float:
+        return self._max_attenuation_db
+
+    @max_attenuation_db.setter
+    def max_attenuation_db(self, decibels: float) -> None:
+        if not (isinstance(decibels, Real) and float(decibels) >= 0):
+            raise SettingError(f"max_attenuation_db is {decibels!r}. Give 0 or more, or math.inf.")
+        self._max_attenuation_db = decibels
+
+    def push(self, packet: Audio) -> Any:
+        """Return the output that is ready, which may be empty, in the packet's own form."""
+        with self._lock:
+            return self._run(self._admit(packet))
+
+    def flush(self) -> Any:
         """End the stream and return the rest: as many samples have now come out as went in."""
-        cutter = self._open_cutter()
-        self.close()
-        rest = np.concatenate([cutter.feed(self._to_model(NOTHING, True)), cutter.finish()])
-        # Resampling there and back rounds the length twice.
-        output = self._from_model(rest, True)[: self._owed]
-        return np.pad(output, (0, self._owed - len(output)))
+        with self._lock, self:
+            cutter = self._open_cutter()
+            rest = np.concatenate([cutter.feed(self._to_model(NOTHING, True)), cutter.finish()])
+            # Resampling there and back rounds the length twice.
+            output = self._from_model(rest, True)[: self._blend.owed]
+            return self._emit(cutter, np.pad(output, (0, self._blend.owed - len(output))))
 
     def close(self) -> None:
-        """Free the stream's buffers. Audio that `flush` has not drained is dropped."""
-        self._cutter = None
+        """Give the stream's place back. Audio that `flush` has not drained is dropped."""
+        cutter, self._cutter = self._cutter, None
+        if cutter:
+            cutter.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,3 +98,23 @@ class Stream:
                 "This stream has been flushed or closed. Open another with `Extractor.open`."
             )
         return self._cutter
+
+    def _admit(self, packet: Audio) -> Samples:
+        """The quick half of `push`: a packet, checked and brought to the model's rate."""
+        self._open_cutter()
+        self._blend.remember(samples := self._packets.read(packet))
+        return self._to_model(samples)
+
+    def _run(self, samples: Samples) -> Any:
+        cutter = self._open_cutter()
+        try:
+            return self._emit(cutter, self._from_model(cutter.feed(samples)))
+        except BaseException:
+            self.close()  # its state is now part of the way through a chunk
+            raise
+
+    def _emit(self, cutter: Cutter, wet: Samples) -> Any:
+        self.activities, cutter.activities = cutter.activities, []
+        self.activity = self.activities[-1] if self.activities else self.activity
+        share = 1.0 if self.bypass else 10 ** (-self._max_attenuation_db / 20)
+        return self._packets.write(self._blend(wet, share))

@@ -18,7 +18,10 @@ class Arena:
             self.offsets[name] = self.size
             self.size += spec.nbytes + -spec.nbytes % ALIGNMENT
 
-    def view(self, memory: Array, name: str, sizes: Mapping[str, int]) -> Array:
-        """A buffer as an array over `memory`, counted from its first aligned byte."""
-        spec, start = self.buffers[name], -memory.ctypes.data % ALIGNMENT
-        return np.ndarray(spec.shape_at(sizes), spec.dtype, memory, start + self.offsets[name])
+    def views(self, memory: Array, sizes: Mapping[str, int]) -> dict[str, Array]:
+        """Each buffer as an array over `memory`, from its first aligned byte."""
+        start = -memory.ctypes.data % ALIGNMENT
+        return {
+            name: np.ndarray(spec.shape_at(sizes), spec.dtype, memory, start + self.offsets[name])
+            for name, spec in self.buffers.items()
+        }

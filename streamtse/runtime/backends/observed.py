@@ -1,11 +1,12 @@
 """A backend seen one graph at a time, for timing stages and checking their results."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from streamtse.runtime.backends.base import Backend, Workspace
 
-# Must run the named graph in the workspace.
-Observer = Callable[[str, Workspace], None]
+# Is given a graph's name, the workspace and what runs that graph. It must call the last.
+Observer = Callable[[str, Workspace, Callable[[], None]], None]
 
 
 class ObservedBackend:
@@ -13,7 +14,7 @@ class ObservedBackend:
 
     def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.manifest, self.description = backend.manifest, backend.description
-        self.replays = backend.replays
+        self.replays, self.workers = backend.replays, backend.workers
         self.observer, self._backend = observer, backend
 
     def workspace(self, graphs: list[str]) -> Workspace:
@@ -23,11 +24,13 @@ class ObservedBackend:
 class _ObservedWorkspace:
     def __init__(self, workspace: Workspace, owner: ObservedBackend) -> None:
         self.resize, self.write, self.read = workspace.resize, workspace.write, workspace.read
-        self._workspace, self._owner = workspace, owner
+        self.clear, self._workspace, self._owner = workspace.clear, workspace, owner
 
-    def run(self, graphs: Sequence[str]) -> None:
+    def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         if self._owner.observer is None:
-            self._workspace.run(graphs)
+            self._workspace.run(graphs, slots)
             return
         for graph in graphs:
-            self._owner.observer(graph, self._workspace)
+            self._owner.observer(
+                graph, self._workspace, partial(self._workspace.run, [graph], slots)
+            )

@@ -1,6 +1,6 @@
 """ONNX Runtime on the CPU, with every input and output bound to a fixed buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,10 @@ class OnnxBackend:
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self.manifest = manifest
         self.description = f"ONNX Runtime {ort.__version__} {on_the_cpu(threads)}"
-        self.sessions = {name: self._load(folder, name, threads) for name in manifest.graphs}
+        # One stream is quickest with all threads on its chunk, and many with one on each.
+        self.workers = threads if (manifest.max_streams or 1) > 1 else 1
+        graphs = [*manifest.graphs, *manifest.batched.values()]
+        self.sessions = {name: self._load(folder, name, threads // self.workers) for name in graphs}
 
     def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
         options = ort.SessionOptions()
@@ -53,41 +56,65 @@ class OnnxBackend:
 
 
 class OnnxWorkspace:
+    """Threads may use different slots of a CPU bundle at once."""
+
     def __init__(self, backend: OnnxBackend, graphs: list[str]) -> None:
-        self._backend, self._sizes = backend, backend.manifest.sizes_at(0)
-        self._arena = Arena(backend.manifest.buffers(graphs))
+        self._backend, self._manifest = backend, backend.manifest
+        self._arena, self._sizes = Arena(self._manifest.buffers(graphs)), self._manifest.sizes_at(0)
         # One large allocation gets huge pages, which the caches are read faster through.
         self._memory = np.zeros(self._arena.size + ALIGNMENT, np.uint8)
-        self._bound: dict[str, tuple[ort.IOBinding, list[tuple[Array, Array]]]] = {}
-
-    def _array(self, name: str) -> Array:
-        return self._arena.view(self._memory, name, self._sizes)
-
-    def _bind(self, graph: str) -> tuple[ort.IOBinding, list[tuple[Array, Array]]]:
-        spec = self._backend.manifest.graphs[graph]
-        binding = self._backend.sessions[graph].io_binding()
-        for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
-            x = self._array(spec.in_place.get(name, name))
-            bind = binding.bind_input if name in spec.inputs else binding.bind_output
-            bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
-        return binding, [(self._array(state), self._array(x)) for x, state in spec.updates.items()]
+        self._arrays = self._arena.views(self._memory, self._sizes)
+        self._bound: dict[tuple[str, range], Callable[[], None]] = {}
+        self._used: set[int] = set()
 
     def resize(self, **sizes: int) -> None:
         if not sizes.items() <= self._sizes.items():
             self._sizes |= sizes
+            self._arrays = self._arena.views(self._memory, self._sizes)
             self._bound.clear()
 
-    def write(self, name: str, values: Array) -> None:
-        self._array(name)[corner(values.shape)] = values
+    def clear(self, slot: int) -> None:
+        # Untouched pages cost nothing, but a GPU's graphs write to every slot.
+        if slot in self._used or self._manifest.gpu:
+            for array in self._arrays.values():
+                array[slot] = 0
+        self._used.add(slot)
 
-    def run(self, graphs: Sequence[str]) -> None:
+    def write(self, name: str, values: Array, slot: int = 0) -> None:
+        self._arrays[name][corner(values.shape, slot)] = values
+
+    def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         for graph in graphs:
-            if graph not in self._bound:
-                self._bound[graph] = self._bind(graph)
-            binding, copies = self._bound[graph]
-            self._backend.sessions[graph].run_with_iobinding(binding)
+            if self._manifest.gpu:
+                parts = [range(self._manifest.slots)]
+            elif graph in self._manifest.batched:
+                parts = [slots]
+            else:
+                parts = [range(slot, slot + 1) for slot in slots]
+            for part in parts:
+                if (graph, part) not in self._bound:
+                    self._bound[graph, part] = self._bind(graph, part)
+                self._bound[graph, part]()
+
+    def read(self, name: str, slot: int = 0) -> Array:
+        return self._arrays[name][slot : slot + 1].copy()
+
+    def _bind(self, graph: str, slots: range) -> Callable[[], None]:
+        spec, twins = self._manifest.graphs[graph], self._manifest.batched if slots[1:] else {}
+        session = self._backend.sessions[twins.get(graph, graph)]
+        binding = session.io_binding()
+        part = {
+            k: self._arrays[k][slots.start : slots.stop] for k in self._manifest.buffers([graph])
+        }
+        for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
+            x = part[spec.in_place.get(name, name)]
+            bind = binding.bind_input if name in spec.inputs else binding.bind_output
+            bind(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+        copies = [(part[state], part[new]) for new, state in spec.updates.items()]
+
+        def run() -> None:
+            session.run_with_iobinding(binding)
             for state, new in copies:
                 state[...] = new
 
-    def read(self, name: str) -> Array:
-        return self._array(name).copy()
+        return run

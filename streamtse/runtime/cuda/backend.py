@@ -19,6 +19,8 @@ MAX_IDLE_WORKSPACES = 4
 
 
 class CudaBackend:
+    workers = 4  # each workspace has a CUDA stream, and a few at once fill the card
+
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
         self.manifest, self.device = manifest, device
         self._lock = threading.Lock()
@@ -49,7 +51,7 @@ class CudaBackend:
             while len(idle) > MAX_IDLE_WORKSPACES:
                 self._close(idle.popleft().resources)
             workspace = idle.pop() if idle else self._create(frozenset(graphs))
-        workspace.clear()
+        workspace.reset()
         return _Lease(self, workspace, idle.append)
 
     def _create(self, graphs: frozenset[str]) -> DeviceWorkspace:
@@ -74,7 +76,7 @@ class _Lease:
         give_back: Callable[[DeviceWorkspace], None],
     ) -> None:  # fmt: skip
         self._backend = backend  # a stream may outlive its extractor
-        self.resize = workspace.resize
+        self.resize, self.clear = workspace.resize, workspace.clear
         self.write, self.run, self.read = workspace.write, workspace.run, workspace.read
         weakref.finalize(self, give_back, workspace)
 

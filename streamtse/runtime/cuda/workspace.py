@@ -1,4 +1,4 @@
-"""One stream's buffers on the card. A chunk is one upload, one graph replay and one download."""
+"""A workspace on the card. A chunk is one upload, one graph replay and one download."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -48,7 +48,7 @@ class DeviceWorkspace:
             self._addresses = {name: self._base + at for name, at in self._arena.offsets.items()}
             pinned = resources.pinned(staging.size + ALIGNMENT)
             pinned[:] = 0
-            self._staged = {name: staging.view(pinned, name, {}) for name in staging.buffers}
+            self._staged = staging.views(pinned, {})
             self._inputs = pinned[-pinned.ctypes.data % ALIGNMENT :][: Arena(inputs).size]
             self._bound: dict[str, Bound] = {}
             for graph, runner in runners.items():
@@ -60,16 +60,14 @@ class DeviceWorkspace:
         for program in manifest.programs.values():
             if set(program) <= set(runners):
                 self._warm_up(tuple(program))
-        self.clear()
+        self.reset()
 
     @property
     def captured(self) -> bool:
         return bool(self._replays)
 
     def _warm_up(self, program: tuple[str, ...]) -> None:
-        self.clear()
-        if "top_k" in self._addresses:
-            self.write("top_k", np.array([1]))
+        self.reset()
         self.run(program)
         if self._varying.intersection(program):
             return  # a recording holds on to its shapes
@@ -79,29 +77,41 @@ class DeviceWorkspace:
                 self._replays[program] = self.resources.capture(partial(self._enqueue, program))
         self.run(program)
 
-    def clear(self) -> None:
+    def reset(self) -> None:
         for staged in self._staged.values():
             staged[...] = 0
         with self.resources.current():
             stream = self.resources.stream
             self.resources.call("cuMemsetD8Async", self._base, 0, self._arena.size, stream)
 
+    def clear(self, slot: int) -> None:
+        with self.resources.current():
+            for name in self._arena.buffers.keys() - self._staged.keys():
+                place, size = self._place(name, slot)
+                self.resources.call("cuMemsetD8Async", place, 0, size, self.resources.stream)
+
+    def _place(self, name: str, slot: int) -> tuple[int, int]:
+        """The address and size of a slot's part of a buffer."""
+        spec = self._manifest.tensors[name]
+        size = spec.nbytes // spec.shape[0]
+        return self._addresses[name] + slot * size, size
+
     def resize(self, **sizes: int) -> None:
         if not sizes.items() <= self._sizes.items():
             self._sizes |= sizes
             self._reshaped.clear()
 
-    def write(self, name: str, values: Array) -> None:
+    def write(self, name: str, values: Array, slot: int = 0) -> None:
         if name in CHUNK_INPUTS:
-            self._staged[name][...] = values
+            self._staged[name][slot : slot + 1] = values
             return
         whole = self._zeros(name)
         whole[corner(values.shape)] = values
         with self.resources.current():
-            self.resources.upload(self._addresses[name], whole)
+            self.resources.upload(self._place(name, slot)[0], whole)
             self.resources.wait()
 
-    def run(self, graphs: Sequence[str]) -> None:
+    def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         resources = self.resources
         with resources.current():
             if len(self._inputs):
@@ -112,18 +122,18 @@ class DeviceWorkspace:
                 resources.download(self._staged[CHUNK_OUTPUT], self._addresses[CHUNK_OUTPUT])
             resources.wait()
 
-    def read(self, name: str) -> Array:
+    def read(self, name: str, slot: int = 0) -> Array:
         if name in self._staged:
-            return self._staged[name].copy()
+            return self._staged[name][slot : slot + 1].copy()
         values = self._zeros(name)
         with self.resources.current():
-            self.resources.download(values, self._addresses[name])
+            self.resources.download(values, self._place(name, slot)[0])
             self.resources.wait()
         return values
 
     def _zeros(self, name: str) -> Array:
         spec = self._manifest.tensors[name]
-        return np.zeros(spec.shape_at(self._sizes), spec.dtype)
+        return np.zeros([1, *spec.shape_at(self._sizes)[1:]], spec.dtype)
 
     def _enqueue(self, graphs: Sequence[str]) -> None:
         stream = self.resources.stream

@@ -1,0 +1,32 @@
+"""Hear one voice from the microphone, live. Wear headphones.
+
+pip install sounddevice
+python examples/microphone.py BUNDLE VOICE_FILE
+"""
+
+import sys
+
+import numpy as np
+import sounddevice
+
+from streamtse import Extractor, Voice
+
+RATE, PACKET = 48_000, 960
+SLACK_SECONDS = 0.2  # for the time to compute a chunk
+
+extractor, voice = Extractor(sys.argv[1]), Voice.load(sys.argv[2])
+with (
+    extractor.open(voice, RATE) as stream,
+    sounddevice.Stream(RATE, channels=1, dtype="float32", latency=SLACK_SECONDS) as device,
+):
+    # Output comes a chunk at a time. Starting this far behind, the queue never runs dry.
+    queue = np.zeros(round(stream.delay_seconds * RATE), np.float32)
+    print("Listening. Ctrl-C stops.")
+    try:
+        while True:
+            packet, _ = device.read(PACKET)
+            queue = np.concatenate([queue, stream.push(packet)])
+            device.write(queue[:PACKET])
+            queue = queue[PACKET:]
+    except KeyboardInterrupt:
+        device.write(np.concatenate([queue, stream.flush()]))

@@ -1,0 +1,44 @@
+"""A stream for asyncio: the model runs in a thread, and never blocks the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, Self
+
+from streamtse.runtime.packets import Audio
+from streamtse.runtime.stream import Stream
+
+
+class AsyncStream:
+    """Made by `Extractor.open_async`. Settings and measures are those of its `stream`."""
+
+    def __init__(self, stream: Stream, threads: Executor) -> None:
+        self.stream, self._threads, self._in_order = stream, threads, asyncio.Lock()
+
+    async def push(self, packet: Audio) -> Any:
+        async with self._in_order:
+            stream = self.stream
+            samples = stream._admit(packet)
+            if stream._open_cutter().completes_chunk(len(samples)):
+                return await self._in_thread(stream._run, samples)
+            return stream._run(samples)
+
+    async def flush(self) -> Any:
+        async with self._in_order:
+            return await self._in_thread(self.stream.flush)
+
+    def close(self) -> None:
+        self.stream.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return await asyncio.wrap_future(self._threads.submit(function, *arguments))
+        except asyncio.CancelledError:
+            self.close()  # that call's output is lost, so the stream could not stay aligned
+            raise

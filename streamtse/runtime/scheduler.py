@@ -1,0 +1,116 @@
+"""Shares one loaded model among streams: who may open, who runs next, and who runs together.
+
+There is no thread of its own. A caller whose turn has come runs the ready chunks of its whole
+batch, and then wakes the others.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamtse.errors import CapacityError
+from streamtse.runtime.backends.base import Backend, Workspace
+
+
+@dataclass(eq=False)
+class Slot:
+    """One stream's place in a workspace. Dropping it gives the place back."""
+
+    workspace: Workspace
+    index: int
+
+
+@dataclass(eq=False)
+class Turn:
+    slot: Slot | None = None  # None for work that cannot be batched
+    program: str = ""
+    job: Any = None  # what the batch's leader needs, to run this turn for its owner
+    batch: list["Turn"] = field(default_factory=list)  # set on the leader, in order of slot
+    woken: threading.Event = field(default_factory=threading.Event)
+
+
+class Scheduler:
+    def __init__(self, backend: Backend, max_streams: int) -> None:
+        self.max_streams, self._backend = max_streams, backend
+        self._lock, self._opening = threading.Lock(), threading.Lock()
+        self._waiting: list[Turn] = []
+        self._leaders: list[Turn] = []
+        # Finalisers add to this at any moment, even under our locks, so it needs none.
+        self._free = set(range(max_streams))
+        self._workspaces: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @property
+    def open_streams(self) -> int:
+        return self.max_streams - len(self._free)
+
+    def check_room(self) -> None:
+        if not self._free:
+            raise CapacityError(
+                f"All {self.max_streams} streams are in use. Close one, or raise max_streams."
+            )
+
+    def take_slot(self) -> Slot:
+        """The lowest one, so that streams stay in few workspaces, side by side."""
+        manifest = self._backend.manifest
+        with self._opening:
+            self.check_room()
+            group, index = divmod(ticket := min(self._free.copy()), manifest.slots)
+            workspace = self._workspaces.get(group)
+            if workspace is None:
+                workspace = self._workspaces[group] = self._backend.workspace(
+                    manifest.stream_graphs
+                )
+            self._free.remove(ticket)
+        weakref.finalize(slot := Slot(workspace, index), self._free.add, ticket).atexit = False
+        return slot
+
+    @contextmanager
+    def turn(self, turn: Turn | None = None) -> Iterator[list[Turn]]:
+        """Wait, and yield the turns to run. There are none if another thread has run this one."""
+        turn = turn or Turn()
+        try:
+            with self._lock:
+                self._waiting.append(turn)
+                self._dispatch()
+            turn.woken.wait()
+            yield turn.batch
+        finally:
+            with self._lock:
+                for queue in (self._waiting, self._leaders):
+                    if turn in queue:
+                        queue.remove(turn)
+                self._dispatch()
+            while turn.batch:  # emptied, as it refers to its own leader
+                turn.batch.pop().woken.set()
+
+    def _dispatch(self) -> None:
+        in_parts = self._backend.manifest.gpu is None
+        while idle := self._backend.workers - len(self._leaders):
+            busy = [] if in_parts else [x.slot.workspace for x in self._leaders if x.slot]
+            ready = (x for x in self._waiting if not (x.slot and x.slot.workspace in busy))
+            if (leader := next(ready, None)) is None:
+                return
+            leader.batch = self._batch(leader, math.ceil(len(self._waiting) / idle), in_parts)
+            self._waiting = [x for x in self._waiting if x not in leader.batch]
+            self._leaders.append(leader)
+            leader.woken.set()
+
+    def _batch(self, leader: Turn, fair_share: int, in_parts: bool) -> list[Turn]:
+        """A GPU runs all of a workspace's slots at once. The CPU runs any that are adjacent."""
+        if leader.slot is None:
+            return [leader]
+        mates = {
+            x.slot.index: x
+            for x in self._waiting
+            if x.slot and x.slot.workspace is leader.slot.workspace and x.program == leader.program
+        }
+        if not in_parts:
+            return [mates[index] for index in sorted(mates)]
+        first = last = leader.slot.index
+        while last - first + 1 < fair_share and {first - 1, last + 1} & mates.keys():
+            first, last = (first - 1, last) if first - 1 in mates else (first, last + 1)
+        return [mates[index] for index in range(first, last + 1)]

@@ -1,0 +1,1 @@
+"""The WebSocket and HTTP service, and adapters for Ray Serve and Pipecat."""

@@ -1,0 +1,107 @@
+"""The ASGI application, and its server."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket
+
+from streamtse.errors import BackendError, CapacityError, StreamTSEError
+from streamtse.runtime.extractor import Extractor
+from streamtse.serve.live import Session
+from streamtse.serve.service import NO_TOKEN, Service
+from streamtse.serve.settings import Settings
+from streamtse.serve.upload import extract_upload
+
+PAGE = Path(__file__).parent / "page"
+PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
+CLIENT_GONE = 499
+# Connections beyond the streams and files: health checks, and those still to be admitted.
+SPARE_CONNECTIONS = 256
+Endpoint = Callable[[Service, Request], Awaitable[Response]]
+
+
+def create_app(extractor: Extractor, settings: Settings | None = None) -> Starlette:
+    """For any ASGI server. Await `app.state.service.drain()` before it closes its sockets."""
+    service = Service(extractor, settings or Settings())
+
+    def route(path: str, endpoint: Endpoint, method: str = "GET", public: bool = False) -> Route:
+        async def guarded(request: Request) -> Response:
+            try:
+                if refusal := service.settings.refusal(request):
+                    raise HTTPException(403, refusal)
+                if not (public or service.settings.accepts(request)):
+                    raise HTTPException(401, NO_TOKEN, {"WWW-Authenticate": "Bearer"})
+                response = await endpoint(service, request)
+            except HTTPException as error:
+                response = JSONResponse({"error": error.detail}, error.status_code, error.headers)
+            except StreamTSEError as error:
+                status = {CapacityError: 503, BackendError: 500}.get(type(error), 400)
+                response = JSONResponse({"error": str(error)}, status)
+            except ClientDisconnect:
+                response = Response(status_code=CLIENT_GONE)
+            if method == "POST":
+                service.ended.labels("file", response.status_code).inc()
+            return response
+
+        return Route(path, guarded, methods=[method])
+
+    async def stream(websocket: WebSocket) -> None:
+        await Session(service, websocket).run()
+
+    routes = [
+        *(route(path, _page, public=True) for path in ("/", "/page.js", "/page.css")),
+        route("/health", _health, public=True),
+        route("/metrics", _metrics),
+        route("/v1/extract", extract_upload, "POST"),
+        WebSocketRoute("/v1/stream", stream),
+    ]
+    cors = Middleware(CORSMiddleware, service.settings.origins, ["POST"], ["Authorization"])
+    app = Starlette(routes=routes, middleware=[cors])
+    app.state.service = service
+    return app
+
+
+async def _page(service: Service, request: Request) -> Response:
+    name = request.url.path.rpartition("/")[2] or "page.html"
+    return FileResponse(PAGE / name, headers={"Content-Security-Policy": PAGE_POLICY})
+
+
+async def _health(service: Service, request: Request) -> Response:
+    draining = service.draining.is_set()
+    facts = {
+        "status": "draining" if draining else "ok",
+        "needs_token": bool(service.settings.token),
+    }
+    return JSONResponse(facts, 503 if draining else 200)
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, extractor: Extractor, settings: Settings) -> None:
+        app = create_app(extractor, settings)
+        self._service: Service = app.state.service
+        config = uvicorn.Config(
+            app, ws="websockets-sansio", ws_max_size=settings.max_message_bytes,
+            ws_per_message_deflate=False, lifespan="off", log_level="warning", proxy_headers=False,
+            limit_concurrency=extractor.max_streams + settings.max_files + SPARE_CONNECTIONS,
+            timeout_graceful_shutdown=1,
+        )  # fmt: skip
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # uvicorn's own would close the WebSockets at once, with their last audio unsent.
+        await self._service.drain()
+        await super().shutdown(sockets)

@@ -1,0 +1,58 @@
+"""An input filter for Pipecat's transports: `TransportParams(audio_in_filter=...)`."""
+
+import math
+
+from pipecat.audio.filters.base_audio_filter import BaseAudioFilter
+from pipecat.frames.frames import FilterControlFrame, FilterEnableFrame, FilterUpdateSettingsFrame
+
+from streamtse.errors import StreamClosedError
+from streamtse.runtime.async_stream import AsyncStream
+from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.voice import Voice
+
+SAMPLE_BYTES = 2
+
+
+class TargetSpeakerFilter(BaseAudioFilter):
+    """Keeps one voice in mono audio. Each frame comes back as long as it was, a fixed time late."""
+
+    def __init__(
+        self, extractor: Extractor, voice: Voice, max_attenuation_db: float = math.inf
+    ) -> None:
+        self._extractor, self._voice = extractor, voice
+        self._max_attenuation_db, self._enabled = max_attenuation_db, True
+        self._live: AsyncStream | None = None
+        self._ready = bytearray()
+
+    async def start(self, sample_rate: int) -> None:
+        self._live = await self._extractor.open_async(self._voice, sample_rate)
+        self._configure()
+        # Voice detection downstream wants steady frames, not a chunk's worth at a time.
+        delay = math.ceil(self._live.stream.delay_seconds * sample_rate)
+        self._ready = bytearray(SAMPLE_BYTES * delay)
+
+    async def stop(self) -> None:
+        if self._live:
+            self._live.close()
+
+    async def process_frame(self, frame: FilterControlFrame) -> None:
+        if isinstance(frame, FilterEnableFrame):
+            self._enabled = frame.enable
+        elif isinstance(frame, FilterUpdateSettingsFrame):
+            self._max_attenuation_db = frame.settings.get(
+                "max_attenuation_db", self._max_attenuation_db
+            )
+        self._configure()
+
+    async def filter(self, audio: bytes) -> bytes:
+        if self._live is None:
+            raise StreamClosedError("The filter has not been started. Give it to a transport.")
+        self._ready += await self._live.push(audio)
+        output = bytes(self._ready[: len(audio)])
+        del self._ready[: len(audio)]
+        return output
+
+    def _configure(self) -> None:
+        if self._live:
+            self._live.stream.bypass = not self._enabled
+            self._live.stream.max_attenuation_db = self._max_attenuation_db

@@ -1,0 +1,60 @@
+"""What the endpoints share: the model, the metrics and the signal to shut down."""
+
+import asyncio
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from streamtse.errors import CapacityError
+from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.voice import Voice
+from streamtse.serve.settings import Settings
+
+CHUNK_BUCKETS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.56, 1, 2)
+NO_TOKEN = "The token is missing or wrong. Send the one that the service was started with."
+
+
+class Service:
+    def __init__(self, extractor: Extractor, settings: Settings) -> None:
+        self.extractor, self.settings = extractor, settings
+        self.draining, self._idle = asyncio.Event(), asyncio.Event()
+        self._active = {"stream": 0, "file": 0}
+        self._limits = {"stream": extractor.max_streams, "file": settings.max_files}
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "streamtse", "registry": self.registry}
+        Gauge("streams", "Streams open", **ours).set_function(lambda: extractor.open_streams)
+        Gauge("max_streams", "Streams allowed", **ours).set(extractor.max_streams)
+        self.ended = Counter("requests", "Requests ended", ["kind", "code"], **ours)
+        self.chunk_seconds = Histogram(
+            "chunk_seconds", "A live chunk's wait and work", buckets=CHUNK_BUCKETS, **ours
+        )
+
+    @contextmanager
+    def admitted(self, kind: str) -> Iterator[None]:
+        if self.draining.is_set():
+            raise CapacityError("The service is shutting down. Connect again.")
+        if self._active[kind] >= self._limits[kind]:
+            raise CapacityError(f"All {self._limits[kind]} {kind}s are in use. Try again later.")
+        self._active[kind] += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._active[kind] -= 1
+            if not any(self._active.values()):
+                self._idle.set()
+
+    async def drain(self) -> None:
+        """Refuse new work, and wait for open streams to flush."""
+        self.draining.set()
+        with suppress(TimeoutError):
+            if any(self._active.values()):
+                await asyncio.wait_for(self._idle.wait(), self.settings.drain_seconds)
+
+    async def voice(self, file: bytes) -> Voice:
+        most = self.settings.max_reference_seconds
+        return await asyncio.to_thread(Voice.load, io.BytesIO(file), most)

@@ -1,0 +1,63 @@
+"""The service's access rules and limits."""
+
+import hmac
+import ipaddress
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from starlette.requests import HTTPConnection
+
+from streamtse.errors import SettingError
+
+TOKEN_VARIABLE, MIN_TOKEN_LENGTH = "STREAMTSE_TOKEN", 16
+DEFAULT_MAX_STREAMS = 64
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Settings:
+    token: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()  # other sites whose pages may use the service
+    idle_seconds: float = 60  # without a message, or without room to send one
+    handshake_seconds: float = 10
+    drain_seconds: float = 10
+    max_message_bytes: int = 4_000_000
+    max_reference_seconds: float = 300
+    max_upload_bytes: int = 100_000_000
+    max_upload_seconds: float = 600  # to send it
+    max_file_seconds: float = 1_800
+    max_file_samples: int = 1_800 * 48_000  # bounds the reply, which is held in memory
+    max_files: int = 4  # in progress at once
+
+    def __post_init__(self) -> None:
+        if self.token is not None and len(self.token) < MIN_TOKEN_LENGTH:
+            raise SettingError(
+                f"The token is under {MIN_TOKEN_LENGTH} characters. Make one with "
+                "`openssl rand -hex 16`."
+            )
+
+    def refusal(self, connection: HTTPConnection) -> str | None:
+        """Why this caller may not be served whatever its token, if so."""
+        host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
+        try:
+            hostname, origin_host = urlsplit(f"//{host}").hostname, urlsplit(origin or "").netloc
+        except ValueError:
+            return "The Host or Origin header is malformed."
+        # The name counts too: any site can point a name of its own at this machine.
+        local = is_loopback(hostname) and is_loopback(connection.client and connection.client.host)
+        if self.token is None and not local:
+            return "With no token, only this machine is served. Start the service with a token."
+        if origin is not None and origin_host != host and origin not in self.origins:
+            return "Pages from other origins are refused. Name this one with --allow-origin."
+        return None
+
+    def accepts(self, connection: HTTPConnection, token: str | None = None) -> bool:
+        scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
+        given = token or (bearer if scheme.lower() == "bearer" else "")
+        return self.token is None or hmac.compare_digest(given.encode(), self.token.encode())

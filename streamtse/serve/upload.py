@@ -1,0 +1,79 @@
+"""The HTTP endpoint for whole files. They stay in memory, and never reach the disk."""
+
+import asyncio
+import io
+from collections.abc import AsyncGenerator
+
+import soundfile
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from streamtse.audio import AudioFile
+from streamtse.errors import AudioError
+from streamtse.runtime.voice import Voice
+from streamtse.serve.service import Service
+from streamtse.serve.settings import Settings
+
+FIELDS = ("mixture", "reference")
+USAGE = "Send a multipart form with two files, mixture and reference."
+
+
+async def extract_upload(service: Service, request: Request) -> Response:
+    with service.admitted("file"):
+        mixture, reference = await _read_form(request, service.settings)
+        voice = await service.voice(reference)
+        wav = await _extract(service, request, mixture, voice)
+    return Response(wav, media_type="audio/wav", headers={"Cache-Control": "no-store"})
+
+
+async def _read_form(request: Request, settings: Settings) -> list[bytes]:
+    too_large = HTTPException(413, f"Send at most {settings.max_upload_bytes} bytes, or stream it.")
+    if int(request.headers.get("content-length", 0)) > settings.max_upload_bytes:
+        raise too_large
+    if "multipart/form-data" not in request.headers.get("content-type", "").lower():
+        raise HTTPException(415, USAGE)
+
+    async def bounded() -> AsyncGenerator[bytes, None]:
+        pieces, size = request.stream(), 0
+        while piece := await asyncio.wait_for(anext(pieces, b""), settings.idle_seconds):
+            if (size := size + len(piece)) > settings.max_upload_bytes:
+                raise too_large
+            yield piece
+
+    parser = MultiPartParser(request.headers, bounded(), max_files=len(FIELDS), max_fields=0)
+    parser.spool_max_size = settings.max_upload_bytes
+    try:
+        form = await asyncio.wait_for(parser.parse(), settings.max_upload_seconds)
+    except TimeoutError as error:
+        raise HTTPException(408, "The upload stalled. Send it again.") from error
+    except (MultiPartException, ValueError) as error:
+        raise HTTPException(400, USAGE) from error
+    try:
+        files = [file for name in FIELDS if isinstance(file := form.get(name), UploadFile)]
+        if len(files) < len(FIELDS):
+            raise HTTPException(400, USAGE)
+        return [await file.read() for file in files]
+    finally:
+        await form.close()
+
+
+async def _extract(service: Service, request: Request, mixture: bytes, voice: Voice) -> memoryview:
+    settings, wav = service.settings, io.BytesIO()
+    with AudioFile(io.BytesIO(mixture), label="the mixture") as source:
+        most = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
+        if source.frames > most * source.samplerate:
+            raise HTTPException(
+                413, f"The mixture is over {most:.0f} s long. Cut it, or stream it."
+            )
+        if not source.frames:
+            raise AudioError("The mixture holds no samples. Check how it was recorded or saved.")
+        pieces = service.extractor.extract_pieces(source.pieces(), voice, source.samplerate)
+        with soundfile.SoundFile(wav, "w", source.samplerate, 1, "PCM_16", format="WAV") as output:
+            while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+                output.write(piece)
+                if await request.is_disconnected():
+                    raise ClientDisconnect
+    return wav.getbuffer()
