@@ -23,11 +23,11 @@ gpu-check: .venv/dev
 	$(PYTHON) -m venv .venv
 
 .venv/user: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet "$(TORCH)" -e ".[cpu,export,eval]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[cpu,export,eval]"
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[dev]"
 	touch $@
 
 # Standard TensorRT's Python interface, without its libraries, to check our calls against.

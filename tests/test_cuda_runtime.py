@@ -40,6 +40,7 @@ def test_engines_give_what_their_graphs_give_on_the_cpu(engines, simulated, capt
 
 def test_every_chunk_is_one_upload_one_replay_and_one_download(engines, simulated):
     with Extractor(engines).open(VOICE) as stream:
+        stream.push(SHORT[:CHUNK])  # the first also brings the voice
         simulated.calls.clear()
         stream.push(SHORT)
         calls = +simulated.calls

@@ -136,7 +136,7 @@ class Int8Attention(CachedAttention):
         return tables | {"step_bias": tables["step_bias"] + self._hidden(tables["table"])}
 
     def _hidden(self, table: Tensor) -> Tensor:
-        return self.hidden_bias[-table.shape[2] :]
+        return self.hidden_bias[-table.shape[-1] :]
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         table, scale = cache["table"], cache["table_scale"]
@@ -149,7 +149,7 @@ class Int8Attention(CachedAttention):
             by_distance = int8_matmul(heads.position_query, table, scale, self._hidden(table))
         index = view.distance
         if view.mask is not None:
-            index = torch.where(view.mask < 0, table.shape[2] - 1, index)
+            index = torch.where(view.mask < 0, table.shape[-1] - 1, index)
         inputs = (by_distance, index.int().expand_as(scores))
         bias = operator("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
         return (scores + bias).softmax(3) @ cache["value"]

@@ -65,7 +65,7 @@ class LauraSteps(Steps):
         if "rows" in self.sizes:
             for name in self.caches(1):
                 self.stretches[name] = Stretch(attention.row_axis(name.rpartition(".")[2]), "rows")
-            self.stretches |= dict.fromkeys(step_tables(self.selm_ring, 2), Stretch(2, "rows"))
+            self.stretches |= dict.fromkeys(step_tables(self.selm_ring, 2), Stretch(3, "rows"))
         if isinstance(chunking, Offline):
             self.stretches["latents"] = Stretch(1, "frames")
             for name in ("mixture", "decoded", "output"):

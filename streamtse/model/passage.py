@@ -55,7 +55,7 @@ class Passage(CachePass):
 def step_tables(ring: Ring, rows: int) -> Tensors:
     """The position tables for a cache of this many rows, cut once for all of its steps."""
     return {
-        f"{ring.name}.{layer}.{part}": table
+        f"{ring.name}.{layer}.{part}": table[None]
         for layer, cached in enumerate(ring.layers)
         for part, table in cached.tables(ring.span(0, rows - 1)).items()
     }

@@ -33,6 +33,8 @@ class Cutter(Protocol):
 class Stream:
     """One live extraction, made by `Extractor.open`."""
 
+    _max_attenuation_db: float
+
     def __init__(
         self, begin: Callable[[], Cutter], model_delay: int, sample_rate: int, packets: Packets,
         max_attenuation_db: float = math.inf,
@@ -64,7 +66,7 @@ class Stream:
     def max_attenuation_db(self, decibels: float) -> None:
         if not (isinstance(decibels, Real) and float(decibels) >= 0):
             raise SettingError(f"max_attenuation_db is {decibels!r}. Give 0 or more, or math.inf.")
-        self._max_attenuation_db = decibels
+        self._max_attenuation_db = float(decibels)
 
     def push(self, packet: Audio) -> Any:
         """Return the output that is ready, which may be empty, in the packet's own form."""
