@@ -1,11 +1,13 @@
 """CSV lists as people save them: any common separator, letter case, blank rows or a title."""
 
 import csv
+import itertools
 from pathlib import Path
 
 from streamtse.errors import SettingError
 
-MAX_BYTES = 100_000_000
+MAX_BYTES, MAX_TITLE_LINES = 100_000_000, 100
+SURPLUS = "SURPLUS"  # no column's name, as those are in lower case
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 
 
@@ -22,38 +24,41 @@ def read_lines(path: Path) -> list[str]:
 
 
 def read_table(
-    path: Path, required: tuple[str, ...], aliases: dict[str, str] | None = None
-) -> list[Row]:
-    """The rows under the first line that names the `required` columns."""
+    path: Path, required: tuple[str, ...], optional: tuple[str, ...] = (),
+    aliases: dict[str, str] | None = None,
+) -> list[Row]:  # fmt: skip
+    """The rows under the header. One with too many cells has the fault under SURPLUS."""
     lines = read_lines(path)
+
+    def header(place: tuple[int, str]) -> list[str]:
+        cells = next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True), [])
+        return [(aliases or {}).get(name := cell.strip().lower(), name) for cell in cells]
+
     try:
-        for number, line in enumerate(lines):
-            for separator in ",;\t":
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                header = [cell.strip().lower() for cell in cells]
-                header = [(aliases or {}).get(name, name) for name in header]
-                if set(required) <= set(header):
-                    return _rows(path, header, separator, lines[number + 1 :], number + 2)
+        places = itertools.product(range(min(len(lines), MAX_TITLE_LINES)), ",;\t")
+        best = max(places, key=lambda place: len({*required, *optional} & {*header(place)}))
+        if missing := [name for name in required if name not in header(best)]:
+            raise SettingError(f"{path} has no header that names {', '.join(missing)}. Add it.")
+        return _rows(path, header(best), best[1], lines, best[0] + 1)
     except csv.Error as error:
         raise SettingError(f"{path} is not a CSV list ({error}). Check its quotes.") from error
-    raise SettingError(f"{path} has no header line. Name the columns {', '.join(required)}.")
 
 
 def _rows(path: Path, header: list[str], separator: str, lines: list[str], first: int) -> list[Row]:
     if twice := [name for name in header if name and header.count(name) > 1]:
         raise SettingError(f"{path} has two columns for {twice[0]}. Remove one.")
-    rows = []
-    for number, cells in enumerate(
-        csv.reader(lines, delimiter=separator, skipinitialspace=True), first
-    ):
-        cells = [cell.strip() for cell in cells]
+    rows, text = [], (line + "\n" for line in lines[first:])
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+    for cells in reader:
+        number, cells = first + reader.line_num, [cell.strip() for cell in cells]
+        row = dict(zip(header, cells + [""] * len(header), strict=False))
         if any(cells[len(header) :]):
-            raise SettingError(
+            row[SURPLUS] = (
                 f"Line {number} of {path} has {len(cells)} cells, but the header has "
                 f"{len(header)}. Put quotes around cells that hold {separator!r}."
             )
         if any(cells):
-            rows.append((number, dict(zip(header, cells + [""] * len(header), strict=False))))
+            rows.append((number, row))
     if not rows:
         raise SettingError(f"{path} lists no mixtures. Add a row for each.")
     return rows

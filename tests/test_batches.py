@@ -1,6 +1,7 @@
 """`streamtse extract` on folders and lists."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -104,12 +105,34 @@ def test_a_bad_file_is_reported_and_a_rerun_does_only_what_is_left(extract):
 def test_another_batchs_output_is_never_overwritten(extract):
     extract("in/deep", "--reference", "refs/a.wav")
     before = outputs()
-    result = extract("l.csv", l_csv="id,mixture,reference\nb,in/a.wav,refs/a.wav")
-    assert result.exit_code == 0
+    result = extract("l.csv", l_csv="id,mixture,reference\nb.wav,in/a.wav,refs/a.wav\nc,1,2,3")
+    assert "1 written, 0 already done, 1 failed" in result.stdout
     result = extract("l.csv", l_csv="id,mixture,reference\nb,in/deep/a.WAV,refs/a.wav")
     assert "not made from these inputs" in result.stderr
     assert len(outputs()["b.wav"]) == 9_000
     np.testing.assert_array_equal(outputs()["a.WAV"], before["a.WAV"])
+
+
+def test_a_moved_project_is_still_done_and_a_replaced_output_is_kept(
+    extract, tmp_path, monkeypatch
+):
+    extract("in", "--reference", "refs")
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path.with_name(tmp_path.name + " moved")))
+    Path("out/a.wav").write_text("my edit")
+    assert "0 written, 1 already done, 1 failed" in extract("in", "--reference", "refs").stdout
+    assert Path("out/a.wav").read_text() == "my edit"
+
+
+def test_a_folder_as_it_really_is(extract):
+    for name in ("in/.Trash", "elsewhere"):
+        shutil.copytree("in/deep", name)
+    Path("in/linked").symlink_to(Path("elsewhere").resolve())
+    Path("in/loop").symlink_to(Path("in").resolve())
+    for name in (os.fsdecode(b"in/caf\xe9.wav"), "in/memo.m4a", "in/notes.txt"):
+        shutil.copyfile("in/a.wav", name)
+    result = extract("in", "--reference", "refs/a.wav")
+    assert "4 written, 0 already done, 1 failed" in result.stdout
+    assert "memo.m4a is not WAV" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -118,7 +141,8 @@ def test_another_batchs_output_is_never_overwritten(extract):
         (["in"], {}, "--reference"),
         (["in", "--reference", "refs"], {"output": "in"}, "holds the inputs"),
         (["in", "--reference", "gone.wav"], {}, "no file gone.wav"),
-        (["l.csv"], {"l_csv": "mixture\nin/a.wav"}, "mixture, reference"),
+        (["l.csv"], {"l_csv": "mixture\nin/a.wav"}, "names reference"),
+        (["l.csv"], {"l_csv": 'mixture,reference,note\n1,2,"loud\n3,4'}, "quotes"),
         (["l.csv"], {"l_csv": "mixture,reference,mixture\n1,2,3"}, "two columns"),
         (["l.scp", "--reference", "refs"], {"l_scp": "a in/a.wav"}, "cannot be paired"),
         (["l.scp", "--reference", "refs/a.wav"], {"l_scp": "\n"}, "is empty"),

@@ -6,7 +6,8 @@ import soundfile
 import soxr
 from support import MIXTURE, REFERENCE, VOICE, assert_refused, cli
 
-from streamtse.audio import read_model_rate
+from streamtse import AudioError
+from streamtse.audio import audio_writer, read_model_rate
 
 
 @pytest.fixture
@@ -43,6 +44,22 @@ def test_any_file_comes_back_at_its_own_rate_and_length(extract, name, rate, cha
     assert extract(name, name, output).exit_code == 0
     info = soundfile.info(output)
     assert (info.samplerate, info.channels, info.frames) == (rate, 1, len(samples))
+
+
+def test_a_file_that_does_not_state_its_length_can_be_a_reference(extract, tmp_path):
+    soundfile.write("piped.flac", REFERENCE, 16_000)
+    data = bytearray((tmp_path / "piped.flac").read_bytes())
+    data[22:26] = bytes(4)
+    (tmp_path / "piped.flac").write_bytes(data)
+    assert extract("piped.flac", "piped.flac").exit_code == 0
+
+
+def test_vorbis_takes_long_pieces_and_refuses_the_rates_that_crash_it(tmp_path):
+    with audio_writer(tmp_path / "a.ogg", 192_000) as write:
+        write(np.zeros(2_600_000, np.float32))
+    assert soundfile.info(tmp_path / "a.ogg").frames == 2_600_000
+    with pytest.raises(AudioError, match="384000 Hz"), audio_writer(tmp_path / "b.ogg", 384_000):
+        pass
 
 
 def test_an_mp3_read_in_pieces_equals_one_read_whole(tmp_path):

@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -48,6 +49,7 @@ def test_a_pipe_answers_each_chunk_while_its_input_is_still_open(home, tiny):
         child.stdin.write(PCM[: 2 * 8_960 + 1])
         child.stdin.flush()
         first = child.stdout.raw.read(1_000)
+        child.send_signal(signal.SIGINT)  # the source gets it too, and what it has sent is kept
         rest, _ = child.communicate(PCM[2 * 8_960 + 1 :])
     assert first + rest == tiny.extract(PCM, VOICE)
 
@@ -62,6 +64,7 @@ def test_either_end_of_a_pipe_may_be_a_file(home, tiny):
 
 def test_a_pipe_that_cannot_be_read_as_it_is_is_refused(home):
     assert_refused(piped("-", "-o", "-"), "--rate")
+    assert_refused(piped("-", "-o", "-", "--rate", "8000", data=b""), "was empty")
     assert_refused(
         piped("-", "-o", "-", "--rate", "16000", data=Path("alice.wav").read_bytes()), "s16le"
     )
@@ -101,6 +104,20 @@ def test_the_filter_in_a_real_pipecat_transport(tiny):
     assert heard() == (delay + tiny.extract(PCM, VOICE))[: len(PCM)]
     assert heard(FilterEnableFrame(False)) == (delay + PCM)[: len(PCM)]
     assert tiny.open_streams == 0
+
+
+def test_the_filter_outlives_a_cancelled_frame(tiny):
+    from streamtse.serve.pipecat_filter import TargetSpeakerFilter
+
+    async def main():
+        await (only_one := TargetSpeakerFilter(tiny, VOICE)).start(16_000)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(only_one.filter(PCM * 4), 1e-3)
+        output = await only_one.filter(PCM)
+        await only_one.stop()
+        return output
+
+    assert asyncio.run(main())[2 * 9_216 :] == tiny.extract(PCM, VOICE)[: -2 * 9_216]
 
 
 def test_ray_serve_loses_only_the_clients_of_a_killed_replica(bundle, tiny, monkeypatch):

@@ -42,6 +42,11 @@ def test_float_bytes_come_back_as_float_bytes(tiny):
     assert output == tiny.extract(MIXTURE, VOICE).tobytes()
 
 
+def test_views_and_empty_packets_do_not_change_a_streams_type(tiny):
+    pieces = run(tiny.open(VOICE), [memoryview(PCM), [], b""])
+    np.testing.assert_array_equal(np.concatenate(pieces), tiny.extract(PCM, VOICE), strict=True)
+
+
 def test_channels_are_averaged_or_one_is_chosen(tiny):
     stereo = np.stack([MIXTURE, MIXTURE[::-1]], 1)[:20_000]
     for options, mono in (({}, stereo.mean(1)), ({"channel": 1}, stereo[:, 1])):

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
@@ -218,6 +218,17 @@ def test_shutdown_flushes_open_streams_and_nothing_was_logged(bundle, tiny):
             assert server.communicate(timeout=20)[0] == ""
         finally:
             server.kill()
+
+
+def test_shutdown_tells_callers_that_are_not_yet_streaming_to_try_again(two):
+    head = b"POST /v1/extract HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n"
+    head += b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
+    with ExitStack() as clients:
+        with serving(two, drain_seconds=0.2) as url:
+            raw = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+            clients.enter_context(raw).sendall(head)
+            line = clients.enter_context(dial(url))
+        assert (raw.recv(12).split()[1], hear_out(line)[2]) == (b"503", 1013)
 
 
 @pytest.mark.parametrize("through_server", [False, True])

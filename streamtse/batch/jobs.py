@@ -1,14 +1,16 @@
 """Turns a folder, a CSV or a pair of Kaldi lists into jobs, each with an output of its own."""
 
 import hashlib
+import mimetypes
+import os
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from streamtse.audio import audio_files
+from streamtse.audio import FORMATS, visible_files
 from streamtse.errors import SettingError
-from streamtse.tables import read_lines, read_table
+from streamtse.tables import SURPLUS, read_lines, read_table
 
 TABLES, KALDI = (".csv", ".tsv"), ".scp"
 # As Libri2Mix's metadata names them.
@@ -42,7 +44,7 @@ def read_jobs(source: Path, reference: Path | None, output: Path) -> list[Job | 
         entries = _from_folder(source, reference, output)
     else:
         entries = _from_kaldi(source, reference)
-    return _with_distinct_outputs(list(dict.fromkeys(entries)))
+    return _with_distinct_outputs(list(dict.fromkeys(entries)), output)
 
 
 def _one_voice(reference: Path, source: Path) -> Path:
@@ -56,15 +58,22 @@ def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Faul
     if output.resolve() in (folder.resolve(), reference.resolve()):
         raise SettingError(f"{output} holds the inputs. Name another output folder.")
     inside = [x.resolve() for x in (output, reference) if folder.resolve() in x.resolve().parents]
-    mixtures = [x for x in audio_files(folder) if not any(map(x.resolve().is_relative_to, inside))]
+    files = [x for x in visible_files(folder) if not any(map(x.resolve().is_relative_to, inside))]
+    mixtures = [path for path in files if path.suffix.lower() in FORMATS]
     if not mixtures:
         raise SettingError(f"{folder} holds no WAV, FLAC, Ogg or MP3 mixtures. Check the path.")
+    entries: list[Job | Fault] = [
+        Fault(f"{path} is not WAV, FLAC, Ogg or MP3. Convert it with ffmpeg.")
+        for path in files
+        if path.suffix.lower() not in FORMATS and _is_recording(path)
+    ]
     if not reference.is_dir():
-        return [Job(x, _one_voice(reference, folder), str(x.relative_to(folder))) for x in mixtures]
+        voice = _one_voice(reference, folder)
+        return entries + [Job(x, voice, str(x.relative_to(folder))) for x in mixtures]
     voices = defaultdict(list)
-    for path in audio_files(reference):
-        voices[path.relative_to(reference).with_suffix("")].append(path)
-    entries: list[Job | Fault] = []
+    for path in visible_files(reference):
+        if path.suffix.lower() in (*FORMATS, ".voice"):
+            voices[path.relative_to(reference).with_suffix("")].append(path)
     for mixture in mixtures:
         name = mixture.relative_to(folder)
         found = voices[name.with_suffix("")]
@@ -77,15 +86,21 @@ def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Faul
     return entries
 
 
+def _is_recording(path: Path) -> bool:
+    kind = mimetypes.guess_type(path.name)[0] or ""
+    return path.suffix.lower() == ".m4a" or kind.startswith(("audio/", "video/"))
+
+
 def _from_table(path: Path, reference: Path | None) -> list[Job | Fault]:
     """Paths are relative to the list. `reference` serves the rows that name none."""
     required = ("mixture",) if reference else ("mixture", "reference")
     default = reference and _one_voice(reference, path)
     entries: list[Job | Fault] = []
-    for line, cells in read_table(path, required, COLUMN_ALIASES):
+    for line, cells in read_table(path, required, ("id", "reference"), COLUMN_ALIASES):
         voice = path.parent / cells["reference"] if cells.get("reference") else default
-        if not (cells["mixture"] and voice):
-            entries.append(Fault(f"Line {line} of {path} lacks a mixture or reference. Add it."))
+        if SURPLUS in cells or not (cells["mixture"] and voice):
+            lacking = f"Line {line} of {path} lacks a mixture or reference. Add it."
+            entries.append(Fault(cells.get(SURPLUS, lacking)))
             continue
         mixture = path.parent / cells["mixture"]
         entries.append(
@@ -127,15 +142,22 @@ def _read_kaldi(path: Path) -> dict[str, Path | Fault]:
 
 def _file_name(key: str) -> str:
     """A key is a name, never a path."""
-    return re.sub(r'^\.|[\x00-\x1f/\\:*?"<>|]', "_", key) + ".wav"
+    return re.sub(r'^\.|[\x00-\x1f/\\:*?"<>|]', "_", key.removesuffix(".wav")) + ".wav"
 
 
-def _with_distinct_outputs(entries: list[Job | Fault]) -> list[Job | Fault]:
+def inputs_of(job: Job, output: Path) -> list[str]:
+    """From the output folder, so that a project may be moved whole."""
+    return [
+        os.path.relpath(path.resolve(), output.resolve()) for path in (job.mixture, job.reference)
+    ]
+
+
+def _with_distinct_outputs(entries: list[Job | Fault], output: Path) -> list[Job | Fault]:
     """Names that clash, even on a disk that ignores case, each get a tag made from their inputs."""
     uses = Counter(job.output.casefold() for job in entries if isinstance(job, Job))
 
     def tagged(job: Job) -> Job:
-        tag = hashlib.sha256(bytes(job.mixture.resolve()) + b"\0" + bytes(job.reference.resolve()))
+        tag = hashlib.sha256(ascii(inputs_of(job, output)).encode())
         name = Path(job.output)
         return job._replace(output=str(name.with_stem(f"{name.stem}-{tag.hexdigest()[:8]}")))
 

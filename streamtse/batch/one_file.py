@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +58,11 @@ class FileExtractor:
                         extractor.extract_as_published(whole, sample, options.seed, options.top_k)
                     )
                     return
-                seconds = -(-source.frames // rate)
+                seconds = source.seconds and math.ceil(source.seconds)
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
                 for piece in extractor.extract_pieces(pieces, voice, rate, **options.for_streams()):
                     write(piece)
 
 
 def _whole(extractor: Extractor, role: str, path: Path) -> Samples:
-    with AudioFile(path) as file:
-        check_published_length(extractor.backend, role, file.frames / file.samplerate)
-    return read_model_rate(path)
+    return read_model_rate(path, partial(check_published_length, extractor.backend, role))

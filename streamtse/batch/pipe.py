@@ -1,5 +1,6 @@
 """Raw PCM on standard input or output, to sit between ffmpeg or sox commands."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -53,12 +54,20 @@ def extract_piped(
 def _standard_input(packets: Packets) -> Iterator[Samples]:
     stdin: Any = sys.stdin.buffer
     start = stdin.read(4)
+    if not start:
+        raise AudioError("Standard input was empty. Check the command that feeds it.")
     if start in FILE_MARKS:
         raise AudioError(
             "Standard input is an audio file, not raw PCM. Have ffmpeg write -f s16le."
         )
     yield packets.read(start)
-    yield from map(packets.read, iter(partial(stdin.read1, READ_BYTES), b""))
+    # Ctrl-C is how a live recording ends. It stops the source, and the rest is still written.
+    previous = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, previous))
+    try:
+        yield from map(packets.read, iter(partial(stdin.read1, READ_BYTES), b""))
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _standard_output(packets: Packets, samples: Samples) -> None:

@@ -12,24 +12,30 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from streamtse.batch.jobs import Fault, Job
+from streamtse.batch.jobs import Fault, Job, inputs_of
 from streamtse.batch.one_file import FileExtractor
 from streamtse.errors import AudioError, BackendError, SettingError
+from streamtse.files import sha256, staged
 
 JOURNAL = ".streamtse-journal"
 
 
 class _Journal:
+    """Outputs are known by their content, so a file that someone has replaced is not ours."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.entries: dict[str, Any] = {}
+        self._made: dict[str, Any] = {}
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValueError, TypeError):  # a kill may have cut the line short
-                self.entries.update([json.loads(line)])
+                self._made.update([json.loads(line)])
 
-    def note(self, output: str, inputs: list[str], version: Any) -> None:
-        with self._path.open("a") as file:
-            file.write("\n" + json.dumps([output, {"inputs": inputs, "version": version}]))
+    def origin(self, name: str, file: Path) -> dict[str, Any]:
+        return self._made.get(f"{name} {sha256(file)}", {})
+
+    def note(self, name: str, file: Path, **origin: Any) -> None:
+        with self._path.open("a") as journal:
+            print("\n" + json.dumps([f"{name} {sha256(file)}", origin]), end="", file=journal)
 
 
 def run_batch(
@@ -58,10 +64,10 @@ def run_batch(
 
 def _run(job: Job, folder: Path, extract: FileExtractor, journal: _Journal, settings: str) -> str:
     output, paths = folder / job.output, (job.mixture, job.reference)
-    inputs = [str(path.resolve()) for path in paths]
+    inputs = inputs_of(job, folder)
     version = [settings, *([x.stat().st_size, x.stat().st_mtime_ns] for x in paths if x.is_file())]
     if output.exists():
-        known = journal.entries.get(job.output, {})
+        known = journal.origin(job.output, output)
         if known.get("inputs") != inputs:
             raise AudioError(
                 f"{output} is there already, and was not made from these inputs. Move it away, or "
@@ -69,8 +75,8 @@ def _run(job: Job, folder: Path, extract: FileExtractor, journal: _Journal, sett
             )
         if known["version"] == version:
             return "skipped"
-    # Claimed first, so that a kill just after the file appears does not disown it.
-    journal.note(job.output, inputs, None)
-    extract(job.mixture, job.reference, output)
-    journal.note(job.output, inputs, version)
+    with staged(output) as draft:
+        extract(job.mixture, job.reference, draft)
+        # Before the file appears, so that a kill cannot leave it unrecorded.
+        journal.note(job.output, draft, inputs=inputs, version=version)
     return "written"

@@ -14,7 +14,7 @@ from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
-from streamtse.tables import read_table
+from streamtse.tables import SURPLUS, read_table
 
 FILE_COLUMNS = ("target", "interferer", "reference")
 MAX_SNR_DB = 100
@@ -46,6 +46,8 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def _case(path: Path, line: int, cells: dict[str, str]) -> Case:
+    if SURPLUS in cells:
+        raise SettingError(cells[SURPLUS])
     try:
         named = all(cells[name] for name in FILE_COLUMNS)
         snr_db = float(cells["snr_db"].replace(",", ".")) if named else math.nan

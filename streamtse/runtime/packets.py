@@ -53,11 +53,13 @@ class Packets:
             )
         self._channels, self._channel, self._pcm = channels, channel, PCM_TYPES[pcm]
         self._dtype: np.dtype[Any] = self._pcm if as_bytes else np.dtype(np.float32)
-        self._as_bytes, self._partial = as_bytes, b""
+        self._as_bytes, self._partial, self._settled = as_bytes, b"", False
 
     def read(self, packet: Audio) -> Samples:
         """A packet that is refused leaves no trace."""
         partial = b""
+        if isinstance(packet, memoryview) and packet.itemsize > 1:
+            packet = np.asarray(packet)
         if as_bytes := isinstance(packet, bytes | bytearray | memoryview):
             data, channels = self._partial + bytes(packet), self._channels or 1
             whole = len(data) - len(data) % (channels * self._pcm.itemsize)
@@ -71,9 +73,11 @@ class Packets:
             array = self._framed(packet)
         floats = array * np.float32(1 / FULL_SCALE) if array.dtype.kind == "i" else array
         samples = as_samples(mono(floats, self._channel))
-        self._dtype, self._as_bytes, self._partial = array.dtype, as_bytes, partial
+        self._partial = partial
+        if len(array) or not self._settled:
+            self._dtype, self._as_bytes = array.dtype, as_bytes
         if len(array):
-            self._channels = array.shape[1]
+            self._channels, self._settled = array.shape[1], True
         return samples
 
     def write(self, samples: Samples) -> Any:

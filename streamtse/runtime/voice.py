@@ -47,7 +47,10 @@ class Voice:
         import soundfile
 
         form = {"samplerate": SAMPLE_RATE, "channels": 1, "subtype": "FLOAT", "format": "WAV"}
-        with staged(Path(path)) as draft, soundfile.SoundFile(draft, "w", **form) as file:
+        with (
+            staged(Path(path)) as draft,
+            soundfile.SoundFile(os.fsencode(draft), "w", **form) as file,
+        ):
             file.comment = LABEL.format(FORMAT_VERSION, len(self.samples))
             file.write(self.samples)
 
@@ -64,8 +67,10 @@ class Voice:
                     _check_label(int(label[1]), int(label[2]), file.frames, file.samplerate)
                     (voice := cls.__new__(cls))._hold(as_samples(file.whole()))
                     return voice
-                _check_length(file.frames / file.samplerate, max_seconds)
-                return cls(file.whole(), file.samplerate)
+                return cls(
+                    file.whole(lambda x: _check_length(max(x, MIN_SECONDS), max_seconds)),
+                    file.samplerate,
+                )
             except VoiceError as error:
                 raise VoiceError(f"{file.label}: {error}") from error
 

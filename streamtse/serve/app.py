@@ -97,7 +97,8 @@ class Server(uvicorn.Server):
             app, ws="websockets-sansio", ws_max_size=settings.max_message_bytes,
             ws_per_message_deflate=False, lifespan="off", log_level="warning", proxy_headers=False,
             limit_concurrency=extractor.max_streams + settings.max_files + SPARE_CONNECTIONS,
-            timeout_graceful_shutdown=1,
+            # A pong may wait behind a quick client's own audio. Quiet clients have their own limit.
+            ws_ping_timeout=None, timeout_graceful_shutdown=1,
         )  # fmt: skip
         super().__init__(config)
 

@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from streamtse.errors import BackendError, CapacityError, SettingError, StreamTSEError
 from streamtse.runtime.async_stream import AsyncStream
 from streamtse.runtime.packets import Pcm
-from streamtse.serve.service import NO_TOKEN, Service
+from streamtse.serve.service import NO_TOKEN, SHUTTING_DOWN, Service
 
 DONE, IDLE, VANISHED, REFUSED, FAILED, RESTARTING, BUSY = 1000, 1001, 1006, 1008, 1011, 1012, 1013
 # At shutdown, audio that follows this closely is taken to have been on its way already.
@@ -79,11 +79,11 @@ class Session:
                     await self._socket.close(code)
 
     async def _converse(self) -> int:
-        start = _parse(Start, await self._receive(self._settings.handshake_seconds))
+        start = _parse(Start, await self._greeting())
         if not self._settings.accepts(self._socket, start.token):
             raise SettingError(NO_TOKEN)
         with self._service.admitted("stream"):
-            reference = await self._receive(self._settings.handshake_seconds)
+            reference = await self._greeting()
             if not isinstance(reference, bytes):
                 raise SettingError("The second message must be binary: the reference's audio file.")
             voice, extractor = await self._service.voice(reference), self._service.extractor
@@ -99,6 +99,11 @@ class Session:
                 code = await self._relay(live)
                 await self._reply(live, await live.flush())
         return code
+
+    async def _greeting(self) -> bytes | str:
+        if (message := await self._receive(self._settings.handshake_seconds)) is None:
+            raise CapacityError(SHUTTING_DOWN) if self._draining.done() else TimeoutError
+        return message
 
     async def _relay(self, live: AsyncStream) -> int:
         """Return the code to close with, once the stream is to be flushed."""
@@ -152,7 +157,7 @@ class Session:
                 await self._socket.send_json(message)
 
 
-def _parse(kind: Any, message: bytes | str | None) -> Any:
+def _parse(kind: Any, message: bytes | str) -> Any:
     if not isinstance(message, str):
         raise SettingError("Expected a JSON text message. Start with one, such as {}.")
     try:

@@ -22,7 +22,7 @@ class TargetSpeakerFilter(BaseAudioFilter):
         self._extractor, self._voice = extractor, voice
         self._max_attenuation_db, self._enabled = max_attenuation_db, True
         self._live: AsyncStream | None = None
-        self._ready = bytearray()
+        self._ready, self._interrupted = bytearray(), False
 
     async def start(self, sample_rate: int) -> None:
         self._live = await self._extractor.open_async(self._voice, sample_rate)
@@ -38,16 +38,22 @@ class TargetSpeakerFilter(BaseAudioFilter):
     async def process_frame(self, frame: FilterControlFrame) -> None:
         if isinstance(frame, FilterEnableFrame):
             self._enabled = frame.enable
-        elif isinstance(frame, FilterUpdateSettingsFrame):
-            self._max_attenuation_db = frame.settings.get(
-                "max_attenuation_db", self._max_attenuation_db
-            )
+        elif isinstance(frame, FilterUpdateSettingsFrame) and self._live:
+            limit = frame.settings.get("max_attenuation_db", self._max_attenuation_db)
+            self._live.stream.max_attenuation_db = math.inf if limit is None else limit
+            self._max_attenuation_db = self._live.stream.max_attenuation_db
         self._configure()
 
     async def filter(self, audio: bytes) -> bytes:
         if self._live is None:
             raise StreamClosedError("The filter has not been started. Give it to a transport.")
+        if self._interrupted:
+            await self.stop()
+            await self.start(self._live.stream.sample_rate)
+        # A transport that pauses cancels this call, which may close the stream.
+        self._interrupted = True
         self._ready += await self._live.push(audio)
+        self._interrupted = False
         output = bytes(self._ready[: len(audio)])
         del self._ready[: len(audio)]
         return output

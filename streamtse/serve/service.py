@@ -2,8 +2,8 @@
 
 import asyncio
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -14,6 +14,7 @@ from streamtse.runtime.voice import Voice
 from streamtse.serve.settings import Settings
 
 CHUNK_BUCKETS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.56, 1, 2)
+SHUTTING_DOWN = "The service is shutting down. Try again."
 NO_TOKEN = "The token is missing or wrong. Send the one that the service was started with."
 
 
@@ -21,6 +22,7 @@ class Service:
     def __init__(self, extractor: Extractor, settings: Settings) -> None:
         self.extractor, self.settings = extractor, settings
         self.draining, self._idle = asyncio.Event(), asyncio.Event()
+        self._deadlines: set[asyncio.Timeout] = set()
         self._active = {"stream": 0, "file": 0}
         self._limits = {"stream": extractor.max_streams, "file": settings.max_files}
         self.registry = CollectorRegistry()
@@ -36,7 +38,7 @@ class Service:
     @contextmanager
     def admitted(self, kind: str) -> Iterator[None]:
         if self.draining.is_set():
-            raise CapacityError("The service is shutting down. Connect again.")
+            raise CapacityError(SHUTTING_DOWN)
         if self._active[kind] >= self._limits[kind]:
             raise CapacityError(f"All {self._limits[kind]} {kind}s are in use. Try again later.")
         self._active[kind] += 1
@@ -48,9 +50,24 @@ class Service:
             if not any(self._active.values()):
                 self._idle.set()
 
+    @asynccontextmanager
+    async def until_drained(self) -> AsyncIterator[None]:
+        """Cuts work short, with an answer, if shutdown cannot wait for it."""
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError as error:
+            raise CapacityError(SHUTTING_DOWN) from error
+
     async def drain(self) -> None:
         """Refuse new work, and wait for open streams to flush."""
         self.draining.set()
+        for deadline in self._deadlines:
+            deadline.reschedule(asyncio.get_running_loop().time() + self.settings.drain_seconds / 2)
         with suppress(TimeoutError):
             if any(self._active.values()):
                 await asyncio.wait_for(self._idle.wait(), self.settings.drain_seconds)

@@ -2,7 +2,7 @@
 
 import asyncio
 import io
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 import soundfile
 from starlette.datastructures import UploadFile
@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from streamtse.audio import AudioFile
 from streamtse.errors import AudioError
+from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
 from streamtse.serve.service import Service
 from streamtse.serve.settings import Settings
@@ -23,9 +24,10 @@ USAGE = "Send a multipart form with two files, mixture and reference."
 
 async def extract_upload(service: Service, request: Request) -> Response:
     with service.admitted("file"):
-        mixture, reference = await _read_form(request, service.settings)
-        voice = await service.voice(reference)
-        wav = await _extract(service, request, mixture, voice)
+        async with service.until_drained():
+            mixture, reference = await _read_form(request, service.settings)
+            voice = await service.voice(reference)
+            wav = await _extract(service, request, mixture, voice)
     return Response(wav, media_type="audio/wav", headers={"Cache-Control": "no-store"})
 
 
@@ -64,16 +66,25 @@ async def _extract(service: Service, request: Request, mixture: bytes, voice: Vo
     settings, wav = service.settings, io.BytesIO()
     with AudioFile(io.BytesIO(mixture), label="the mixture") as source:
         most = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
-        if source.frames > most * source.samplerate:
-            raise HTTPException(
-                413, f"The mixture is over {most:.0f} s long. Cut it, or stream it."
-            )
+
+        def check(seconds: float) -> None:
+            if seconds > most:
+                raise HTTPException(413, f"The mixture is over {most:.0f} s. Cut it, or stream it.")
+
         if not source.frames:
             raise AudioError("The mixture holds no samples. Check how it was recorded or saved.")
-        pieces = service.extractor.extract_pieces(source.pieces(), voice, source.samplerate)
+        pieces = service.extractor.extract_pieces(source.pieces(check), voice, source.samplerate)
         with soundfile.SoundFile(wav, "w", source.samplerate, 1, "PCM_16", format="WAV") as output:
-            while (piece := await asyncio.to_thread(next, pieces, None)) is not None:
+            while (piece := await _next_piece(pieces)) is not None:
                 output.write(piece)
                 if await request.is_disconnected():
                     raise ClientDisconnect
     return wav.getbuffer()
+
+
+async def _next_piece(pieces: Iterator[Samples]) -> Samples | None:
+    reading = asyncio.ensure_future(asyncio.to_thread(next, pieces, None))
+    try:
+        return await asyncio.shield(reading)
+    finally:
+        await asyncio.wait([reading])  # even if cancelled: its file must not be closed under it
