@@ -51,17 +51,17 @@ class Elu(nn.Module):
 
 
 class TimeNorm(nn.Module):
-    """GroupNorm with one group. ONNX Runtime's own makes more passes, on one thread."""
+    """GroupNorm with one group. ONNX's own expands to twice as many passes over the signal."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, power = (y.mean(2, keepdim=True).mean(1, keepdim=True) for y in (x, x * x))
-        variance = power - mean * mean
-        scale = self.norm.weight[:, None] / (variance.clamp(min=0) + self.norm.eps).sqrt()
-        return x * scale + (self.norm.bias[:, None] - mean * scale)
+        flat = x.flatten(1)[:, None]
+        inputs = (flat, torch.ones(1), torch.zeros(1))
+        flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
+        return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
 
 
 class InPlaceAttention(CachedAttention):
