@@ -18,7 +18,7 @@ from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
-from streamtse.kernels import selm_step
+from streamtse.kernels import cpu_step, selm_step
 from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.config import PRESETS
 from streamtse.model.hub import LICENCE
@@ -75,7 +75,9 @@ def _write_graphs(
 ) -> Manifest:
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
-    weights, batched = WeightsFile(folder), {}
+    weights, batched, fused_step = WeightsFile(folder), {}, None
+    if not target.gpu and cpu_step.supports(model, plan.formats):
+        fused_step = cpu_step.write_fused_step(model, steps, folder)
 
     def save(graph: str, name: str, slots: dict[str, Any], sizes: dict[str, int]) -> None:
         inputs = {k: slots.get(k, manifest.tensors[k]) for k in manifest.graphs[graph].inputs}
@@ -90,6 +92,8 @@ def _write_graphs(
     }
     for graph in (bar := tqdm(manifest.graphs, "Exporting", unit="graph", disable=None)):
         bar.set_postfix_str(graph)
+        if fused_step and graph == "selm_step":
+            continue
         save(graph, graph, {} if target.gpu else single, manifest.sizes_at(2))
     if manifest.slots > 1 and not target.gpu:
         batched["selm_step"] = "selm_step_batch"
@@ -110,6 +114,7 @@ def _write_graphs(
         opset=target.opset,
         max_streams=target.max_streams,
         batched=batched,
+        fused_step=fused_step,
         wider_layers=plan.wider_layers(),
         kernels=kernels,
     ).write(folder)

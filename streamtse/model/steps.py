@@ -14,7 +14,7 @@ from streamtse.chunking import Chunking, Offline, Stretch
 from streamtse.errors import SettingError
 from streamtse.model.codecs import DELAY_SAMPLES, SeanetCodec
 from streamtse.model.network import Network
-from streamtse.model.ring import Tensors, if_active
+from streamtse.model.ring import Ring, Tensors, if_active
 from streamtse.model.sampling import sample
 
 State = Mapping[str, Tensor]
@@ -22,6 +22,8 @@ State = Mapping[str, Tensor]
 
 class Steps(nn.Module):
     """What every family's steps share: drawing tokens, and turning a chunk's latents into sound."""
+
+    selm_ring: Ring
 
     def __init__(self, model: Network, chunking: Chunking | Offline) -> None:
         super().__init__()

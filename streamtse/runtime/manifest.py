@@ -17,7 +17,7 @@ from streamtse.errors import BundleError, SettingError
 from streamtse.files import sha256
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS = "manifest.json", "weights.bin"
+MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused_step.npz"
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
 MOST_STREAMS = 16_384
@@ -112,6 +112,8 @@ class Manifest:
     wider_layers: dict[str, str] = field(default_factory=dict)
     engines: EngineBuild | None = None
     kernels: KernelStep | None = None
+    # The SELM ring's layout, if the CPU's fused kernel stands in for `selm_step`.
+    fused_step: dict[str, int] | None = None
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property

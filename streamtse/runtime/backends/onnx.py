@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, with every input and output bound to a fixed buffer."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.manifest import Manifest
+
+STEP = "selm_step"
 
 
 def open_session(
@@ -28,6 +31,14 @@ def open_session(
         ) from error
 
 
+def _load_fused(folder: Path, layout: dict[str, int], threads: int) -> Any:
+    try:
+        from streamtse.runtime.fused.runner import FusedSteps
+    except ImportError as error:
+        raise BackendError(f"This bundle needs Numba ({error}). Run: pip install numba.") from error
+    return FusedSteps(folder, layout, threads)
+
+
 class OnnxBackend:
     replays = False
 
@@ -37,6 +48,11 @@ class OnnxBackend:
         # One stream is quickest with all threads on its chunk, and many with one on each.
         self.workers = threads if (manifest.max_streams or 1) > 1 else 1
         graphs = [*manifest.graphs, *manifest.batched.values()]
+        self.fused = None
+        if manifest.fused_step:
+            self.fused = _load_fused(folder, manifest.fused_step, threads // self.workers)
+            self.description += ", with the fused step"
+            graphs.remove(STEP)
         self.sessions = {name: self._load(folder, name, threads // self.workers) for name in graphs}
 
     def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
@@ -49,6 +65,7 @@ class OnnxBackend:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
         options.enable_cpu_mem_arena = graph not in ("enroll", "codec_first")
+        options.enable_mem_pattern = False  # it would take a second block beside the first run's
         return open_session(folder, graph, options, "CPUExecutionProvider")
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
@@ -84,17 +101,20 @@ class OnnxWorkspace:
         self._arrays[name][corner(values.shape, slot)] = values
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
-        for graph in graphs:
-            if self._manifest.gpu:
-                parts = [range(self._manifest.slots)]
-            elif graph in self._manifest.batched:
-                parts = [slots]
-            else:
-                parts = [range(slot, slot + 1) for slot in slots]
-            for part in parts:
+        for graph, repeats in itertools.groupby(graphs):
+            count = len(list(repeats))
+            if graph == STEP and self._backend.fused and len(slots) == 1:
+                self._backend.fused(self._memory, self._arrays, slots[0], count)
+                continue
+            for part in self._parts(graph, slots) * count:
                 if (graph, part) not in self._bound:
                     self._bound[graph, part] = self._bind(graph, part)
                 self._bound[graph, part]()
+
+    def _parts(self, graph: str, slots: range) -> list[range]:
+        if self._manifest.gpu:
+            return [range(self._manifest.slots)]
+        return [slots] if graph in self._manifest.batched else [range(i, i + 1) for i in slots]
 
     def read(self, name: str, slot: int = 0) -> Array:
         return self._arrays[name][slot : slot + 1].copy()
