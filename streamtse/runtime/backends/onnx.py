@@ -63,9 +63,10 @@ class OnnxBackend:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # TensorRT's Q/DQ pairs are to be run as written, not rewritten for the CPU.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        # An arena keeps its peak for ever, which only the graphs of every chunk earn back.
-        options.enable_cpu_mem_arena = graph not in ("enroll", "codec_first")
-        options.enable_mem_pattern = False  # it would take a second block beside the first run's
+        # An arena keeps each session's peak for ever. Only passages' large tensors earn that back;
+        # a graph of fixed shape takes one planned block from the heap, which all sessions share.
+        options.enable_cpu_mem_arena = bool(self.manifest.sizes)
+        options.enable_mem_pattern = not self.manifest.sizes
         return open_session(folder, graph, options, "CPUExecutionProvider")
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
