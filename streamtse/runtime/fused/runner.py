@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,5 +63,5 @@ class FusedSteps:
         own, *others = np.empty((threads, 4, longest), np.float32)
         with suppress(RuntimeError):  # once Python is exiting, this thread does it all
             for scratch in others:
-                self._pool.submit(decode, *arguments, scratch)
+                self._pool.submit(partial(decode, *arguments), scratch)
         decode(*arguments, own)
