@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -162,12 +164,19 @@ def test_threads_holds_however_many_callers_there_are(bundle, options):
 
 
 def test_an_idle_stream_does_no_work(bundle):
-    stream = Extractor(bundle(), threads=2).open(VOICE)
-    stream.push(MIXTURE)
-    time.sleep(0.05)
-    began = time.process_time()
-    time.sleep(0.5)
-    assert time.process_time() - began < 0.02 * 0.5
+    # In a process of its own, where no other test's threads are counted.
+    program = """
+import sys, time, numpy, streamtse
+noise = numpy.random.default_rng(0).normal(0, 0.1, 32000) * numpy.hanning(32000)
+extractor = streamtse.Extractor(sys.argv[1], threads=2)
+stream = extractor.open(extractor.enroll(noise))
+stream.push(noise)
+time.sleep(0.2)
+began = time.process_time()
+time.sleep(1)
+assert time.process_time() - began < 0.02
+"""
+    subprocess.run([sys.executable, "-c", program, bundle()], check=True)
 
 
 def test_a_failed_batch_wakes_its_other_streams():
