@@ -44,10 +44,7 @@ class FileExtractor:
         with AudioFile(mixture, options.channel) as source:
             if not source.frames:
                 raise AudioError(f"{mixture} holds no samples. Check how it was recorded or saved.")
-            if output.exists() and any(
-                x.exists() and output.samefile(x) for x in (mixture, reference)
-            ):
-                raise AudioError(f"{output} is one of the inputs. Name another output file.")
+            check_not_an_input(output, mixture, reference)
             rate = source.samplerate if voice else SAMPLE_RATE
             with audio_writer(output, rate, source.subtype) as write:
                 extractor = self.load()
@@ -62,6 +59,11 @@ class FileExtractor:
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
                 for piece in extractor.extract_pieces(pieces, voice, rate, **options.for_streams()):
                     write(piece)
+
+
+def check_not_an_input(output: Path, *inputs: Path) -> None:
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise AudioError(f"{output} is one of the inputs. Name another output file.")
 
 
 def _whole(extractor: Extractor, role: str, path: Path) -> Samples:

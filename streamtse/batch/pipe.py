@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streamtse.audio import AudioFile, audio_writer
-from streamtse.batch.one_file import FileExtractor
+from streamtse.batch.one_file import FileExtractor, check_not_an_input
 from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.packets import Packets, Pcm
 from streamtse.runtime.samples import Samples, check_rate
@@ -42,8 +42,7 @@ def extract_piped(
             pieces = _standard_input(Packets(raw.channels, options.channel, raw.pcm))
         write: Any = partial(_standard_output, Packets(pcm=raw.pcm, as_bytes=True))
         if output != STANDARD:
-            if output.exists() and output.samefile(reference):
-                raise AudioError(f"{output} is one of the inputs. Name another output file.")
+            check_not_an_input(output, reference)
             write = opened.enter_context(audio_writer(output, rate))
         elif sys.stdout.isatty():
             raise SettingError("Standard output is a terminal. Pipe it on, or name a file with -o.")

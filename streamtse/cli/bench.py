@@ -92,17 +92,13 @@ def _capacity(
     count: int | None, device: str, threads: int | None,
 ) -> dict[str, Any]:  # fmt: skip
     from streamtse.bench.capacity import find_capacity, in_process, through_server
-    from streamtse.cli.default_bundle import default_backend
-    from streamtse.runtime.backends.choice import load_backend
+    from streamtse.cli.default_bundle import bundle_or_default
     from streamtse.runtime.extractor import DEFAULT_MAX_STREAMS, Extractor
 
     if url:
         return {"url": url} | find_capacity(through_server(url), count, click.echo)
-    if bundle:
-        backend = load_backend(bundle, device, threads)
-    else:
-        chunk_ms, model = (*sizes, 560)[0], model or "paper-random"
-        backend = default_backend(model, device, threads, chunk_ms, DEFAULT_MAX_STREAMS)
+    chunk_ms, model = (*sizes, 560)[0], model or "paper-random"
+    backend = bundle_or_default(bundle, model, device, threads, chunk_ms, DEFAULT_MAX_STREAMS)
     manifest = backend.manifest
     click.echo(f"{manifest.model}, {manifest.precision}, {manifest.cut}: {backend.description}")
     facts = {
@@ -118,15 +114,13 @@ def _run(
     method: "Method",
 ) -> "Benchmark":  # fmt: skip
     from streamtse.bench.rtf import benchmark, benchmark_without_engines
-    from streamtse.cli.default_bundle import default_backend
-    from streamtse.runtime.backends.choice import load_backend
+    from streamtse.cli.default_bundle import bundle_or_default
 
-    if bundle:
-        return benchmark(load_backend(bundle, device, method.threads), method, model)
-    model = model or ("paper-random" if chunk_ms else "lauratse-random")
+    name = model or ("paper-random" if chunk_ms else "lauratse-random")
     if no_engines:
-        return benchmark_without_engines(model, chunk_ms, method)
-    return benchmark(default_backend(model, device, method.threads, chunk_ms), method)
+        return benchmark_without_engines(name, chunk_ms, method)
+    backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms)
+    return benchmark(backend, method, model)
 
 
 def _compare(paths: tuple[Path, ...], picture: Path) -> None:

@@ -19,14 +19,13 @@ from streamtse.runtime.backends.choice import check_device, load_backend
 from streamtse.runtime.cuda.device import Device
 
 
-def default_backend(
-    model: str,
-    device: str,
-    threads: int | None,
-    chunk_ms: int | None = 560,
+def bundle_or_default(
+    bundle: Path | None, model: str, device: str, threads: int | None, chunk_ms: int | None = 560,
     max_streams: int | None = None,
-) -> Backend:
-    """Load a model as `export-engines` would export it by default."""
+) -> Backend:  # fmt: skip
+    """Load `bundle`, or else `model` as `export-engines` would export it by default."""
+    if bundle:
+        return load_backend(bundle, device, threads)
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
     target = choose_target(None, gpu, None, max_streams)
@@ -47,9 +46,7 @@ def default_backend(
 
 
 def starter_or(bundle: Path | None, device: str, threads: int | None) -> streamtse.Extractor:
-    if bundle:
-        return streamtse.Extractor(bundle, device, threads)
-    return streamtse.Extractor.from_backend(default_backend("starter", device, threads))
+    return streamtse.Extractor.from_backend(bundle_or_default(bundle, "starter", device, threads))
 
 
 def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> None:

@@ -30,8 +30,7 @@ def serve(
     allow_origin: tuple[str, ...], idle_seconds: float, device: str, threads: int | None,
 ) -> None:  # fmt: skip
     """Serve live PCM over a WebSocket, files over HTTP, and a page to try them."""
-    from streamtse.cli.default_bundle import default_backend
-    from streamtse.runtime.backends.choice import load_backend
+    from streamtse.cli.default_bundle import bundle_or_default
     from streamtse.runtime.extractor import Extractor
     from streamtse.serve.app import Server
     from streamtse.serve.settings import DEFAULT_MAX_STREAMS, TOKEN_VARIABLE, Settings, is_loopback
@@ -51,10 +50,9 @@ def serve(
         ) from error
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        if bundle:
-            backend = load_backend(bundle, device, threads)
-        else:
-            backend = default_backend("starter", device, threads, max_streams=DEFAULT_MAX_STREAMS)
+        backend = bundle_or_default(
+            bundle, "starter", device, threads, max_streams=DEFAULT_MAX_STREAMS
+        )
         default = backend.manifest.max_streams or DEFAULT_MAX_STREAMS
         extractor = Extractor.from_backend(backend, default if max_streams is None else max_streams)
         address = f"[{host}]" if ":" in host else host

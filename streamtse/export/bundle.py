@@ -24,7 +24,6 @@ from streamtse.model.config import PRESETS
 from streamtse.model.hub import LICENCE
 from streamtse.model.network import Network
 from streamtse.model.startse import StarTSE
-from streamtse.model.startse_steps import StarSteps
 from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, check_replaceable
 
@@ -100,12 +99,8 @@ def _write_graphs(
         few = {k: dataclasses.replace(x, stretch=Stretch(0, "slots")) for k, x in single.items()}
         save("selm_step", batched["selm_step"], few, {"slots": CPU_SLOTS})
     kernels = None
-    if (
-        manifest.slots == 1
-        and isinstance(steps, StarSteps)
-        and selm_step.supports(model, plan.formats)
-    ):
-        kernels = selm_step.write_selm_step(cast(StarTSE, model), steps.chunking, folder)
+    if manifest.slots == 1 and selm_step.supports(model, plan.formats):
+        kernels = selm_step.write_selm_step(cast(StarTSE, model), cast(Chunking, chunking), folder)
     return dataclasses.replace(
         manifest,
         model=model_name,

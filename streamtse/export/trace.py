@@ -1,7 +1,7 @@
 """Traces one of the model's steps to an ONNX graph.
 
 PyTorch records the operators and `translations` writes each one out. `torch.onnx.export` would do
-both, but takes ten times as long over these graphs, and users wait for it on their first run.
+both, but takes several times as long over these graphs, and users wait for it on their first run.
 """
 
 import operator

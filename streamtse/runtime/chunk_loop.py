@@ -13,8 +13,7 @@ ON, OFF = np.ones(1, np.int64), np.zeros(1, np.int64)
 
 
 def pad_reference(reference: Samples, length: int) -> tuple[Samples, int]:
-    """Fit a reference to `length`, padded on the left. Also return its count of real frames."""
-    reference = reference[-length:]
+    """Pad a reference on the left to `length`. Also return its count of real frames."""
     return np.pad(reference, (length - len(reference), 0)), frames_covering(len(reference))
 
 
