@@ -25,9 +25,12 @@ def read_lines(path: Path) -> list[str]:
 
 def read_table(
     path: Path, required: tuple[str, ...], optional: tuple[str, ...] = (),
-    aliases: dict[str, str] | None = None,
+    aliases: dict[str, str] | None = None, otherwise: tuple[str, ...] = (),
 ) -> list[Row]:  # fmt: skip
-    """The rows under the header. One with too many cells has the fault under SURPLUS."""
+    """The rows under a header that names all of `required`, or else all of `otherwise`.
+
+    A row with too many cells has the fault under SURPLUS.
+    """
     lines = read_lines(path)
 
     def header(place: tuple[int, str]) -> list[str]:
@@ -36,12 +39,19 @@ def read_table(
 
     try:
         places = itertools.product(range(min(len(lines), MAX_TITLE_LINES)), ",;\t")
-        best = max(places, key=lambda place: len({*required, *optional} & {*header(place)}))
-        if missing := [name for name in required if name not in header(best)]:
+        known = {*required, *optional, *otherwise}
+        best = max(places, key=lambda place: len(known & {*header(place)}))
+        kind = max(required, otherwise, key=lambda names: len({*names} & {*header(best)}))
+        if missing := [name for name in kind if name not in header(best)]:
             raise SettingError(f"{path} has no header that names {', '.join(missing)}. Add it.")
         return _rows(path, header(best), best[1], lines, best[0] + 1)
     except csv.Error as error:
         raise SettingError(f"{path} is not a CSV list ({error}). Check its quotes.") from error
+
+
+def require_whole(cells: dict[str, str]) -> None:
+    if SURPLUS in cells:
+        raise SettingError(cells[SURPLUS])
 
 
 def _rows(path: Path, header: list[str], separator: str, lines: list[str], first: int) -> list[Row]:

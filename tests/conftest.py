@@ -129,3 +129,8 @@ def volta(bundle):
     """Opset-20 graphs, as both the V100 and ONNX Runtime's CUDA provider use."""
     options = ("--context", 0.32, "--backend", "onnx", "--gpu", "sm70")
     return bundle("tiny-random", 160, "fp16", *options, codec="envelope")
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

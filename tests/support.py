@@ -9,11 +9,11 @@ from click.testing import CliRunner
 
 from streamtse import Extractor, Voice
 from streamtse.audio import read_model_rate
-from streamtse.bench.quality import mix
 from streamtse.calibration.voices import synthetic_case
 from streamtse.cli.bench import bench_rtf
 from streamtse.cli.export import export_engines
 from streamtse.cli.main import main
+from streamtse.evaluation.cases import mix
 from streamtse.export.parity import compare
 from streamtse.export.source import source_model
 from streamtse.model.checkpoint import random_model, save_checkpoint

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import HER_VOICE, MAN, MIXTURE, REFERENCE, VOICE, WOMAN, rms
 
 from streamtse import AudioError, BackendError, Extractor, SettingError, Stream, Voice, VoiceError
-from streamtse.bench.quality import si_sdr
+from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.packets import Packets
 

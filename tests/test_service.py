@@ -21,7 +21,7 @@ from support import HER_VOICE, MAN, MIXTURE, REFERENCE, VOICE, WOMAN, assert_ref
 from websockets import ConnectionClosed, InvalidStatus
 
 from streamtse import Extractor
-from streamtse.bench.quality import si_sdr
+from streamtse.evaluation.signal_measures import si_sdr
 
 FLUSH = json.dumps({"type": "flush"})
 FILES = {"mixture": wav(MIXTURE[:30_000], 22_050), "reference": wav(REFERENCE)}

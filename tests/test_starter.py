@@ -1,5 +1,6 @@
 """The shipped weights, through the default bundle, as a new user meets them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -11,8 +12,7 @@ import soundfile
 import soxr
 from support import HER_VOICE, MAN, ROOT, SHARED, WOMAN, cli, needs_shared, rms
 
-from streamtse import Extractor
-from streamtse.bench.quality import read_cases, scores, si_sdr
+from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.model.checkpoint import load_model
 from streamtse.model.config import PRESETS
 from streamtse.starter import DEMO_RECORDINGS, STARTER_CHECKPOINT
@@ -26,12 +26,17 @@ def test_the_weights_are_small_and_of_the_preset():
 
 
 @needs_shared("speech")
-def test_real_speech_improves_both_ways_and_int8_costs_little(starter, bundle):
-    cases = read_cases(SHARED / "speech/eval/mixtures.csv")
-    exact = scores(Extractor(bundle("starter"), threads=1), cases)
-    for name, (gain, _) in scores(starter, cases).items():
-        assert gain >= 3.5
-        assert gain == pytest.approx(exact[name][0], abs=0.2)
+def test_real_speech_improves_both_ways_and_int8_costs_little(starter_bundle, bundle, tmp_path):
+    cli(
+        "evaluate", SHARED / "speech/eval/mixtures.csv", "--bundle", starter_bundle, "--bundle",
+        bundle("starter"), "--measure", "none", "--count", 12, "--threads", 1,
+        "--json", tmp_path / "scores.json",
+    )  # fmt: skip
+    _, narrow, exact = json.loads((tmp_path / "scores.json").read_text())["systems"]
+    for side in ("as listed", "SNR negated"):
+        gains = [x["scores"][side]["SI-SDR improvement, dB"]["value"] for x in (narrow, exact)]
+        assert gains[0] >= 3.5
+        assert gains[0] == pytest.approx(gains[1], abs=0.2)
 
 
 def test_the_demo_extracts_each_voice_without_exporting_again(starter, tmp_path):

@@ -1,121 +1,148 @@
-"""`streamtse train`, on a few synthetic speakers."""
+"""`streamtse train`: recipes, data, resuming and several processes."""
 
-import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
 import torch
-from support import assert_refused, cli, tiny_model
+from support import LAURA, assert_refused, cli, export, weights_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from training import log, prepare, train
 
-from streamtse.calibration.voices import babble
-from streamtse.chunking import Chunking
 from streamtse.model.checkpoint import load_model
 from streamtse.model.config import PRESETS
 from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import Mixer, Shares
-from streamtse.train.muon import Muon
-from streamtse.train.objective import Objective
+from streamtse.train.mixing import Mixer
+from streamtse.train.muon import MuonAdamW
+from streamtse.train.recipe import BUILT_IN, load_recipe
 
-RECIPE = """
-preset = "starter"
-minutes = 0.001
-batch_size = 2
-crops_seconds = [0.6]
-chunks_ms = [560]
-references_seconds = [1.0]
-matrix_rate = 2e-3
-other_rate = 2e-3
-weight_decay = 0.01
-held_out_speakers = 2
-"""
-TAPES = {str(pitch): babble(48_000, pitch, pitch) for pitch in (100, 140, 200, 280)}
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
-@pytest.fixture
-def train(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name, tape in TAPES.items():
-        (tmp_path / "speech" / name).mkdir(parents=True)
-        soundfile.write(f"speech/{name}/a.FLAC", tape, 16_000)
-
-    def run(*options, recipe=RECIPE):
-        (tmp_path / "recipe.toml").write_text(recipe)
-        return cli("train", "recipe.toml", "--speech", "speech", "-o", "run", *options)
-
-    return run
+def last_weights(folder):
+    return torch.load(Path(folder, "state.pt"), weights_only=True)["objective"]
 
 
-def test_training_writes_a_checkpoint_and_resumes(train, tmp_path):
-    def log():
-        return [json.loads(line) for line in (tmp_path / "run/log.jsonl").read_text().splitlines()]
-
-    assert train().exit_code == 0
-    first = log()
-    assert load_model("run/model.safetensors").config == PRESETS["starter"]
-    assert train("--minutes", (first[-1]["seconds"] + 0.2) / 60).exit_code == 0
-    assert log()[len(first)]["step"] > first[-1]["step"]
-    assert_refused(train("--batch-size", 4), "another recipe")
+def test_every_built_in_recipe_is_valid():
+    recipes = {path.stem: load_recipe(path.stem) for path in BUILT_IN.iterdir()}
+    paper = recipes["paper"]
+    assert (paper.start_from, paper.snr_db, paper.references_seconds) == ("lauratse", (0, 5), [5])
 
 
-def test_training_can_start_from_a_checkpoint(train):
-    assert_refused(train(recipe=RECIPE + 'start_from = "tiny-random"'), "not a model of preset")
-    assert train(recipe=RECIPE + 'start_from = "starter"').exit_code == 0
+def test_the_starter_trains_from_nothing_and_from_its_own_weights():
+    assert train(preset="starter", steps=1, output="new", matrix_rate=1e-3).exit_code == 0
+    assert load_model("new/model.safetensors").config == PRESETS["starter"]
+    assert train("--start-from", "starter", preset="starter", frozen=["encoder.*"]).exit_code == 0
     before, after = (load_model(name).state_dict() for name in ("starter", "run/model.safetensors"))
+    assert {k.split(".")[0] for k in before if not before[k].equal(after[k])} >= {"arlm", "codec"}
     for name in before:
-        torch.testing.assert_close(after[name], before[name], atol=0.02, rtol=0)
+        torch.testing.assert_close(after[name], before[name], atol=0.02 * (name[0] != "e"), rtol=0)
+
+
+def test_a_killed_run_ends_as_an_unbroken_one_does():
+    settings = {"steps": 24, "matrix_rate": 1e-3, "chunks_ms": [160, 560], "precision": "bf16"}
+    command = [sys.executable, "-m", "streamtse", *prepare(**settings)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if '"step": 4' in line)
+        process.kill()
+    assert log()[-1]["step"] < 24
+    assert "from step 0" not in train(**settings).stdout
+    train(output="unbroken", **settings)
+    torch.testing.assert_close(last_weights("run"), last_weights("unbroken"), atol=0, rtol=0)
+    curves = EventAccumulator("run/tensorboard").Reload()
+    assert curves.Scalars("nll/held_out")[-1].step == 24
+    assert {"nll/training", "regression/training"} <= set(curves.Tags()["scalars"])
+    assert_refused(train("--batch-size", 4, **settings), "other settings for batch_size")
+
+
+def test_two_processes_learn_from_different_batches():
+    launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node"]
+    command = [sys.executable, "-m", *launch, "2", "-m", "streamtse", *prepare(output="two")]
+    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert said.count("in 2 process(es)") == 1
+    train()
+    assert log("two")[0]["loss"] == log()[0]["loss"]  # the first process's first batch
+    assert not last_weights("two")["model.task"].equal(last_weights("run")["model.task"])
+
+
+def test_a_warm_start_from_lauratse_keeps_the_codec_frozen(tmp_path):
+    source = weights_file(tmp_path / "laura.safetensors", **LAURA)
+    assert train("--start-from", source, preset=None).exit_code == 0
+    before, after = load_model(str(source)), load_model("run/model.safetensors")
+    assert (after.config.family, after.untrained) == ("startse", False)
+    old, new = before.state_dict(), after.state_dict()
+    moved = {name.split(".")[0] for name in new if not new[name].equal(old[name])}
+    assert moved == {"encoder", "selm", "arlm", "separator", "task"}
+
+
+def test_a_libri2mix_list_trains_as_its_speakers_folders_do():
+    arguments = prepare(output="listed")
+    Path("list.csv").write_text(
+        "mixture_ID,source_1_path,source_2_path\n"
+        + "".join(
+            f"{a}-1-1_{b}-1-1,speech/{a}/a.FLAC,speech/{b}/a.FLAC\n"
+            for a, b in ((100, 140), (200, 280), (100, 280))
+        )
+    )
+    cli(*arguments, "--speech", "list.csv")
+    train()
+    torch.testing.assert_close(last_weights("listed"), last_weights("run"))
+
+
+@pytest.mark.parametrize("kind", ["reference", "sequential"])
+def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
+    assert train(tables=f'[model]\narlm_input = "{kind}"', chunks_ms=[160]).exit_code == 0
+    result = export("--model", "run/model.safetensors", "--precision", "fp32", "--gpu", "none")
+    if kind == "sequential":
+        assert_refused(result, "cannot be appended to")
+    assert Path("bundle").exists() == (kind == "reference")
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "cause"),
+    ("changes", "cause"),
     [
-        ('"starter"', '"paper"', "cannot be trained"),
-        ("batch_size = 2", "batch_size = 3", "even"),
-        ("batch_size", "batchsize", "batchsize"),
-        ("[560]", "[500]", "multiple of 80"),
-        ("held_out_speakers = 2", "held_out_speakers = 3", "Give at least 5"),
-        ("= [0.6]", "0.6", "line 5"),
+        ({"preset": "huge"}, "no preset"),
+        ({"batch_size": 3}, "even"),
+        ({"batchsize": 2}, "batchsize"),
+        ({"chunks_ms": [500]}, "multiple of 80"),
+        ({"held_out_speakers": 3}, "Give at least 5"),
+        ({"minutes": 1}, "either minutes or steps"),
+        ({"phase": "flc"}, "need start_from"),
+        ({"start_from": "starter"}, "does not fit"),
+        ({"frozen": ["decoder.*"]}, "No weight's name matches"),
+        ({"tables": "[loss_weights]\nmse = 1"}, "no term mse"),
+        ({"tables": "[model]\nwidth = 1"}, "cannot set width"),
+        ({"tables": "[model"}, "Cannot use the recipe"),
     ],
 )
-def test_a_bad_recipe_names_its_fault(train, tmp_path, old, new, cause):
-    assert_refused(train(recipe=RECIPE.replace(old, new)), cause)
-    assert not (tmp_path / "run").exists()
+def test_a_bad_recipe_names_its_fault_and_writes_nothing(changes, cause):
+    assert_refused(train(**changes), cause)
+    assert not Path("run").exists()
 
 
 def test_a_reference_never_overlaps_its_target():
     ramp = np.arange(2000, dtype=np.float32).repeat(20)  # each value stands in one place only
-    mixer = Mixer(Corpus({"a": ramp}, {}, torch.device("cpu")), seed=0, shares=None)
-    batch = mixer.batch(32, 12_800, 125)
-    for target, reference, frames in zip(*batch[1:4], strict=True):
-        target = target / (target.diff()[:100].abs().sort().values[-2])
+    mixer = Mixer(Corpus({"a": ramp}, {}, torch.device("cpu")), (0, 5), None)
+    for target, reference, frames in zip(*mixer.batch(0, 32, 12_800, 125)[1:4], strict=True):
         real = reference[-frames * 256 :]
         assert not reference[: -frames * 256].any()
         assert not np.isin(real.round()[[0, -1]], target.round()[40:-40]).any()
 
 
-def test_the_objective_falls_on_one_batch():
-    model = tiny_model(codec="envelope", voice_vector=True, codec_width=32, mel_unit_db=20.0)
-    objective = Objective(model, len(TAPES))
-    batch = Mixer(Corpus(TAPES, {}, torch.device("cpu")), seed=0, shares=Shares(*[0.3] * 6)).batch(
-        4, 8960, 63
-    )
-    objective.fit_codebooks([batch])
-    optimiser, history = torch.optim.Adam(objective.parameters(), 1e-2), []
-    for _ in range(30):
-        loss, terms = objective(batch, Chunking(560, 2))
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        history.append(terms)
-    for name in terms:
-        assert history[-1][name] < history[0][name], name
+def test_the_papers_mixing_has_the_target_up_to_five_decibels_louder():
+    tapes = dict(enumerate(np.random.default_rng(0).normal(size=(64, 40_000))))
+    batch = Mixer(Corpus(tapes, {}, torch.device("cpu")), (0, 5), None).batch(0, 64, 12_800, 63)
+    snr = 20 * (batch.target.std(1) / (batch.mixture - batch.target).std(1)).log10()
+    assert -0.3 < snr.min() < 1 and 4 < snr.max() < 5.3
 
 
 def test_muon_takes_the_same_steps_as_pytorchs():
     generator = torch.Generator().manual_seed(0)
     ours, theirs = torch.zeros(24, 8), torch.zeros(24, 8)
     optimisers = [
-        Muon([ours], 0.1, 0.1),
+        MuonAdamW([{"params": [ours], "muon": True}], 0.1, weight_decay=0.1),
         torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(3):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from streamtse.errors import SettingError
-from streamtse.files import staged
+from streamtse.plots import saved_figure
 
 
 class Result(NamedTuple):
@@ -51,19 +51,13 @@ def table(results: list[Result]) -> str:
 
 
 def plot(results: list[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise SettingError(f"Cannot draw {path}. Name a .png, .svg or .pdf file.")
-    figure = Figure((9, 1.2 + 0.5 * len(results)), layout="constrained")
-    axes, rows = figure.subplots(), range(len(results))
-    colours = ["0.7" if result in PAPER else "C0" for result in results]
-    bars = axes.barh(rows, [result.rtf for result in results], color=colours)
-    axes.bar_label(bars, fmt="%.3g", padding=3)
-    labels = [f"{r.hardware}\n{r.model}, {r.chunk}" for r in results]
-    axes.set_yticks(rows, labels, parse_math=False)
-    axes.set_xlabel("Real-time factor; lower is faster. Grey is the paper's Table IV.")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    with staged(path) as draft:
-        figure.savefig(draft)
+    with saved_figure(path, 9, 1.2 + 0.5 * len(results)) as figure:
+        axes, rows = figure.subplots(), range(len(results))
+        colours = ["0.7" if result in PAPER else "C0" for result in results]
+        bars = axes.barh(rows, [result.rtf for result in results], color=colours)
+        axes.bar_label(bars, fmt="%.3g", padding=3)
+        labels = [f"{r.hardware}\n{r.model}, {r.chunk}" for r in results]
+        axes.set_yticks(rows, labels, parse_math=False)
+        axes.set_xlabel("Real-time factor; lower is faster. Grey is the paper's Table IV.")
+        axes.margins(x=0.1)
+        axes.invert_yaxis()

@@ -6,9 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from streamtse.audio import audio_writer, read_model_rate
-from streamtse.bench.quality import mix, si_sdr
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.files import staged
+from streamtse.evaluation.cases import mix
+from streamtse.evaluation.signal_measures import si_sdr
+from streamtse.plots import saved_figure
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.samples import Samples
 from streamtse.starter import DEMO_RECORDINGS
@@ -31,17 +32,15 @@ def run_demo(extractor: Extractor, folder: Path) -> dict[str, float]:
     for name, samples in audio.items():
         with audio_writer(folder / name, SAMPLE_RATE) as write:
             write(samples)
-    with staged(folder / "spectrograms.png") as draft:
-        _spectrograms(pictures).savefig(draft)
+    with saved_figure(folder / "spectrograms.png", 9, 1.8 * len(pictures)) as figure:
+        _draw_spectrograms(figure, pictures)
     return gains
 
 
-def _spectrograms(signals: dict[str, Samples]) -> Figure:
-    figure = Figure((9, 1.8 * len(signals)), layout="constrained")
+def _draw_spectrograms(figure: Figure, signals: dict[str, Samples]) -> None:
     rows = figure.subplots(len(signals), sharex=True)
     for axes, (title, samples) in zip(rows, signals.items(), strict=True):
         with np.errstate(divide="ignore"):  # digital silence is minus infinity in decibels
             axes.specgram(samples, NFFT=512, Fs=SAMPLE_RATE, noverlap=384, vmin=-100, vmax=-40)
         axes.set(title=title, ylabel="Hz", ylim=(0, 4000), facecolor="#440154")
     rows[-1].set_xlabel("Seconds")
-    return figure

@@ -38,7 +38,7 @@ def narrowable_layers(model: Network) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.ConvTranspose1d | nn.LSTM)
+        if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d | nn.LSTM)
         and not name.startswith(("voice_vector", "codec.encoder"))
         and not name.endswith(".position")  # it only makes a constant table
     }

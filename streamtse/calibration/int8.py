@@ -1,4 +1,4 @@
-"""INT8 rounding ."""
+"""INT8 rounding."""
 
 from torch import Tensor
 

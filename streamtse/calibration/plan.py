@@ -89,4 +89,4 @@ def _gains_from_int8(name: str, layer: nn.Module, on_gpu: bool) -> bool:
         )
     if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
         return not on_gpu and layer.weight.numel() >= MIN_INT8_CONV_WEIGHTS
-    return not on_gpu
+    return not on_gpu and isinstance(layer, nn.LSTM)

@@ -1,16 +1,15 @@
 """`bench-rtf`"""
 
 import importlib.util
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
-from streamtse.cli.command import Command, device_option, threads_option
+from streamtse.cli.command import Command, device_option, json_option, threads_option
 from streamtse.errors import SettingError
-from streamtse.files import staged
+from streamtse.files import save_json
 
 if TYPE_CHECKING:
     from streamtse.bench.rtf import Benchmark, Method
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 @click.option("--url", help="With --streams, load a running `streamtse serve` instead.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
-@click.option("--json", "json_file", type=Path, help="Also save the results here.")
+@json_option
 @click.option("--compare", is_flag=True, help="Set saved RESULTS beside the paper's.")
 @click.option(
     "--plot", type=Path, default="rtf.png", help="Where --compare draws.", show_default=True
@@ -60,7 +59,7 @@ def bench_rtf(
     if streams or url:
         if sizes[1:] or offline or no_engines or (url and (bundle or model or sizes)):
             raise SettingError("--streams takes one of --url, --bundle, or --model with a --chunk.")
-        _save(_capacity(bundle, model, sizes, url, count, device, threads), json_file)
+        save_json(_capacity(bundle, model, sizes, url, count, device, threads), json_file)
         return
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
@@ -78,13 +77,7 @@ def bench_rtf(
         run = isolated("a benchmark", _run, *job) if len(sizes) > 1 else _run(*job)
         click.echo(run.text() + "\n" * (len(sizes) > 1))
         runs.append(run.as_json())
-    _save(runs if len(runs) > 1 else runs[0], json_file)
-
-
-def _save(results: object, path: Path | None) -> None:
-    if path:
-        with staged(path) as draft:
-            draft.write_text(json.dumps(results, indent=2) + "\n")
+    save_json(runs if len(runs) > 1 else runs[0], json_file)
 
 
 def _capacity(

@@ -14,7 +14,9 @@ EXTRAS = {
     "onnxruntime": "cpu",
     **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
     **dict.fromkeys(["huggingface_hub", "yaml"], "export"),
-    **dict.fromkeys(["fast_bss_eval", "matplotlib"], "eval"),
+    **dict.fromkeys(["fast_bss_eval", "matplotlib", "scipy"], "eval"),
+    **dict.fromkeys(["accelerate", "tensorboard"], "train"),
+    **dict.fromkeys(["librosa", "speechmos", "torchmetrics"], "measures"),
     **dict.fromkeys(
         ["prometheus_client", "pydantic", "starlette", "uvicorn", "websockets"], "serve"
     ),
@@ -54,6 +56,7 @@ threads_option = click.option(
 device_option = click.option(
     "--device", default="auto", help="cpu, cuda or cuda:N.  [default: the bundle's own]"
 )
+json_option = click.option("--json", "json_file", type=Path, help="Also save the results here.")
 source_model_option = click.option(
     "--model", help="The bundle's checkpoint, if it has moved since the export."
 )

@@ -1,24 +1,94 @@
 """`streamtse evaluate`"""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from streamtse.cli.command import Command, bundle_option, device_option, threads_option
+from streamtse.cli.command import Command, device_option, json_option, threads_option
+from streamtse.errors import AudioError, SettingError
+from streamtse.files import save_json
+from streamtse.plots import check_picture
+
+if TYPE_CHECKING:
+    from streamtse.evaluation.judges import Judge, Models
+
+USUAL_MEASURES = ("dnsmos", "wer", "similarity")
+MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
 
 
 @click.command(cls=Command)
 @click.argument("mixtures", metavar="LIST", type=Path)
-@bundle_option
+@click.option("--bundle", "bundles", type=Path, multiple=True, help="Repeat to compare.")
+@click.option("--model", help="A model to export and score.  [default: starter, if no --bundle]")
+@click.option("--chunk", "sizes", type=int, multiple=True, help="For --model; repeat to sweep.")
+@click.option(
+    "--measure",
+    "measures",
+    type=MEASURES,
+    multiple=True,
+    help="Those that need a model; repeat for more.  [default: dnsmos, wer, similarity]",
+)
+@click.option("--whisper", help="For wer.  [default: openai/whisper-base]")
+@click.option("--language", help="For wer.  [default: en]")
+@click.option("--speaker-model", help="For similarity.  [default: microsoft/wavlm-base-plus-sv]")
+@click.option("--speech-model", help="For speechbert.  [default: microsoft/wavlm-large]")
+@click.option("--count", type=click.IntRange(1), help="Score only the first rows.")
+@click.option("--one-way", is_flag=True, help="Only as listed, as the paper does.")
+@json_option
+@click.option("--plot", type=Path, help="Draw quality against chunk size and RTF here.")
 @device_option
 @threads_option
-def evaluate(mixtures: Path, bundle: Path | None, device: str, threads: int | None) -> None:
-    """Score SI-SDR improvement on LIST, a CSV of target, interferer, reference and snr_db."""
-    from streamtse.bench.quality import read_cases, score_table
-    from streamtse.cli.default_bundle import starter_or
+def evaluate(
+    mixtures: Path, bundles: tuple[Path, ...], model: str | None, sizes: tuple[int, ...],
+    measures: tuple[str, ...], count: int | None, one_way: bool, json_file: Path | None,
+    plot: Path | None, device: str, threads: int | None, **models: str | None,
+) -> None:  # fmt: skip
+    """Score bundles beside the unprocessed mixture.
 
-    cases = read_cases(mixtures)
-    extractor = starter_or(bundle, device, threads)
-    manifest = extractor.backend.manifest
-    click.echo(f"{manifest.model}, {manifest.precision}, {manifest.cut}")
-    click.echo(score_table(extractor, cases))
+    LIST is a CSV of target, interferer, reference and snr_db, or Libri2Mix's metadata.
+    """
+    from streamtse.cli.default_bundle import bundle_or_default
+    from streamtse.evaluation.cases import read_cases
+    from streamtse.evaluation.judges import Models
+    from streamtse.evaluation.report import Report
+    from streamtse.evaluation.scoring import System, score
+    from streamtse.runtime.extractor import Extractor
+
+    if plot:
+        check_picture(plot)
+    rows = [cases[: 2 - one_way] for cases in read_cases(mixtures)[:count]]
+    for path in (x for cases in rows for case in cases for x in case if isinstance(x, Path)):
+        if not path.is_file():
+            raise AudioError(f"There is no file {path}. Paths count from the list's folder.")
+    systems = [System.unprocessed()]
+    systems += [System.of(Extractor(path, device, threads), str(path)) for path in bundles]
+    for chunk_ms in sizes or [560] * bool(model or not bundles):
+        backend = bundle_or_default(None, model or "starter", device, threads, chunk_ms)
+        name = f"{Path(model or 'starter').stem}, {chunk_ms} ms"
+        systems.append(System.of(Extractor.from_backend(backend), name))
+    for system in systems[1:]:
+        click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))
+    chosen = Models(**{key: name for key, name in models.items() if name})
+    judges, left_out = _judges(measures, chosen)
+    score(systems, rows, judges)
+    report = Report(systems)
+    click.echo("\n".join(["", report.text(), *(f"Not measured. {x}" for x in left_out.values())]))
+    save_json(report.as_json() | {"models": vars(chosen), "not_measured": left_out}, json_file)
+    if plot:
+        report.plot(plot)
+
+
+def _judges(measures: tuple[str, ...], models: "Models") -> tuple[list["Judge"], dict[str, str]]:
+    """A measure or model that was asked for must load. A default that cannot is reported."""
+    from streamtse.evaluation.judges import load_judge
+
+    judges, left_out = [], {}
+    for name in dict.fromkeys(x for x in measures or USUAL_MEASURES if x != "none"):
+        try:
+            judges.append(load_judge(name, models))
+        except SettingError as error:
+            if measures or models.differs_for(name):
+                raise
+            left_out[name] = str(error)
+    return judges, left_out

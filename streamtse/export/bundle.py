@@ -42,6 +42,7 @@ def export_bundle(
         PRESETS["lauratse"].chunking(chunk_ms, context_seconds)  # refuse before the download
         say(LICENCE)
     model = load_model(model_name)
+    model.config.require_cacheable()
     chunking = model.config.chunking(chunk_ms, context_seconds)
     if model_name not in NAMED_MODELS:
         model_name = str(Path(model_name).resolve())  # so that `verify` finds it from anywhere

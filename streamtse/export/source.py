@@ -1,9 +1,8 @@
 """Finds the PyTorch model that a bundle was exported from."""
 
-import dataclasses
-
 from streamtse.errors import CheckpointError
 from streamtse.model.checkpoint import load_model, weights_hash
+from streamtse.model.config import ModelConfig
 from streamtse.model.network import Network
 from streamtse.runtime.manifest import Manifest
 
@@ -15,7 +14,7 @@ def source_model(manifest: Manifest, name: str | None = None) -> Network:
         model = load_model(name)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {name}, this bundle's model. {cure}") from error
-    same_config = dataclasses.asdict(model.config) == manifest.config
+    same_config = model.config == ModelConfig.from_dict(manifest.config)
     if not same_config or weights_hash(model) != manifest.weights_sha256:
         raise CheckpointError(f"{name} is not the model in this bundle. {cure}")
     return model

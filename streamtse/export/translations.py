@@ -124,6 +124,11 @@ def _arange(g: Graph, out: Tensor, stop: Size, **_: Any) -> ir.Value:
 def _transpose(g: Graph, out: Tensor, x: Traced, first: int = -2, second: int = -1) -> ir.Value:
     order = list(range(out.ndim))
     order[first], order[second] = order[second], order[first]
+    return _permute(g, out, x, order)
+
+
+@translates("permute")
+def _permute(g: Graph, out: Tensor, x: Traced, order: list[int]) -> ir.Value:
     moved = [axis for axis in order if formula(x.like.shape[axis]) != 1]
     if moved == sorted(moved):
         return _reshape(g, out, x)
@@ -256,12 +261,14 @@ def _layer_norm(
     return g.op("LayerNormalization", x, weight, bias, axis=-len(shape), epsilon=epsilon)
 
 
-@translates("conv1d")
+@translates("conv1d", "conv2d")
 def _conv(
-    g: Graph, out: Tensor, x: Traced, weight: Tensor, bias: Tensor, stride: Any = (1,),
-    padding: Any = (0,), dilation: Any = (1,), groups: int = 1,
+    g: Graph, out: Tensor, x: Traced, weight: Tensor, bias: Tensor | None = None,
+    stride: Any = None, padding: Any = None, dilation: Any = None, groups: int = 1,
 ) -> ir.Value:  # fmt: skip
-    geometry = {"strides": stride, "pads": 2 * list(padding), "dilations": dilation}
+    ones = [1] * (weight.ndim - 2)
+    pads = 2 * list(padding or [0] * len(ones))
+    geometry = {"strides": stride or ones, "pads": pads, "dilations": dilation or ones}
     return g.op("Conv", x, weight, bias, group=groups, **geometry)
 
 

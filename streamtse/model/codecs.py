@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
-from streamtse.model.features import BINS, WINDOW, decibels, hann, power
+from streamtse.model.features import BINS, WINDOW, decibels, frame_shape, hann, power
 from streamtse.model.level import limit, matching_gain
+from streamtse.model.refiner import Refiner
 from streamtse.model.seanet import SeanetDecoder, SeanetEncoder
 
 DELAY_SAMPLES = MEL_HOP
@@ -32,7 +33,7 @@ class SeanetCodec(nn.Module):
     @staticmethod
     def latent_places(chunking: Chunking) -> slice:
         """Where in the ARLM's block the latents are read: at the tokens."""
-        return slice(chunking.mel_frames, chunking.mel_frames + chunking.codec_frames)
+        return slice(-chunking.codec_frames, None)
 
     def forward(
         self, latents: Tensor, mixture: Tensor, last_loudness: Tensor
@@ -64,6 +65,8 @@ class EnvelopeCodec(nn.Module):
         self.from_spectrum = nn.Linear(BINS, config.codec_width)
         self.to_filter = nn.Linear(config.codec_width, BINS)
         self.spectrum_weight = nn.Parameter(torch.zeros(BINS))
+        width = config.refiner_width
+        self.refiner = Refiner(width, config.dimension) if width else None
         unit = torch.eye(BINS, dtype=torch.complex128)
         window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
         basis = torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window
@@ -80,17 +83,20 @@ class EnvelopeCodec(nn.Module):
         return F.adaptive_avg_pool2d(features, (frames, self.dimension))
 
     def filter_logits(self, latents: Tensor, spectrum: Tensor) -> Tensor:
-        db = decibels(power(spectrum))
-        # Only the frame's shape matters here, and 20 dB is about its spread.
-        shape = (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
+        shape = frame_shape(decibels(power(spectrum)))
         hidden = F.silu(self.from_latents(latents) + self.from_spectrum(shape))
         return self.to_filter(hidden) + self.spectrum_weight * shape
 
-    def synthesise(self, filter_logits: Tensor, spectrum: Tensor) -> Tensor:
-        gain = filter_logits.sigmoid()
-        frames = (spectrum * torch.cat([gain, gain], 2)) @ self.inverse_fourier
-        early, late = (half.flatten(1) for half in frames.split(MEL_HOP, 2))
+    def synthesise(self, latents: Tensor, spectrum: Tensor, logits: Tensor, frames: int) -> Tensor:
+        """Filter the mixture, which is in chunks of so many frames."""
+        if self.refiner:
+            chunks = (x.reshape(-1, frames, x.shape[2]) for x in (latents, spectrum, logits))
+            filtered = self.refiner(*chunks).view_as(spectrum)
+        else:
+            gain = logits.sigmoid()
+            filtered = spectrum * torch.cat([gain, gain], 2)
+        early, late = (x.flatten(1) for x in (filtered @ self.inverse_fourier).split(MEL_HOP, 2))
         return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
 
-    def forward(self, latents: Tensor, spectrum: Tensor) -> Tensor:
-        return self.synthesise(self.filter_logits(latents, spectrum), spectrum)
+    def forward(self, latents: Tensor, spectrum: Tensor, frames: int) -> Tensor:
+        return self.synthesise(latents, spectrum, self.filter_logits(latents, spectrum), frames)

@@ -21,6 +21,7 @@ LAURATSE_MIN_CHUNK_MS = 560
 LAURATSE_WINDOW_SECONDS = 1.68
 Family = Literal["startse", "lauratse"]
 Codec = Literal["seanet", "envelope"]
+ArlmInput = Literal["interleaved", "sequential", "reference"]
 History = Literal["none", "one", "full"]
 
 
@@ -46,9 +47,12 @@ class ModelConfig:
     dimension: int = 128  # of encoded frames, codebook vectors and latents
     codec: Codec = "seanet"
     codec_width: int = 32  # SEANet's narrowest stage, or the envelope decoder's hidden layer
+    refiner_width: int = 0  # channels of the envelope decoder's U-Net; 0 leaves it out
     codebooks: int = 32
     codebook_size: int = 1024
     history: History = "one"  # earlier chunks of latents that the SEANet decoder reads again
+    # Table II of the paper: what follows the reference in the ARLM's sequence.
+    arlm_input: ArlmInput = "interleaved"
     voice_vector: bool = False
     mel_centre_db: float = 0.0
     mel_unit_db: float = 1.0
@@ -58,11 +62,14 @@ class ModelConfig:
     context_seconds: float = 15.0  # the longest seen in training, and the export's default
 
     def __post_init__(self) -> None:
-        for name, choices in (("family", Family), ("codec", Codec), ("history", History)):
+        switches = {"family": Family, "codec": Codec, "history": History, "arlm_input": ArlmInput}
+        for name, choices in switches.items():
             if getattr(self, name) not in get_args(choices):
                 raise SettingError(f"unknown {name} {getattr(self, name)!r}")
         if not 1 <= self.top_k <= self.codebook_size:
             raise SettingError("top_k must be from 1 to codebook_size")
+        if self.arlm_input != "interleaved" and (self.family, self.codec) != ("startse", "seanet"):
+            raise SettingError("only StarTSE with the seanet codec has a choice of arlm_input")
 
     @property
     def reference_frames(self) -> int:
@@ -92,6 +99,19 @@ class ModelConfig:
             default = max(LAURATSE_WINDOW_SECONDS, 2 * chunk_ms / 1000)
         return Chunking(chunk_ms, default if context_seconds is None else context_seconds)
 
+    def require_cacheable(self) -> None:
+        """Two of the paper's ablations can be trained, but not run as steps of fixed cost."""
+        if self.arlm_input == "sequential":
+            raise SettingError(
+                "A sequential ARLM puts each new chunk before all of the tokens, so its cache "
+                'cannot be appended to. Train with arlm_input = "interleaved" or "reference".'
+            )
+        if self.codec == "seanet" and self.history == "full":
+            raise SettingError(
+                "A codec with full history grows with the stream, so it runs only in PyTorch's "
+                'whole-sequence forward. Set history to "one" or "none".'
+            )
+
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "ModelConfig":
         values = values | {name: StackConfig(**values[name]) for name in STACKS}
@@ -111,6 +131,7 @@ PRESETS = {
         dimension=160,
         codec="envelope",
         codec_width=256,
+        refiner_width=24,
         codebooks=2,
         codebook_size=64,
         voice_vector=True,

@@ -48,6 +48,11 @@ def decibels(power: Tensor) -> Tensor:
     return power.clamp(min=POWER_FLOOR).log() * (10 / math.log(10))
 
 
+def frame_shape(db: Tensor) -> Tensor:
+    """Each frame against its own peak, in units of 20 dB, which is about its spread."""
+    return (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
+
+
 class Features(nn.Module):
     fourier: Tensor
     filters: Tensor

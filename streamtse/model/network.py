@@ -49,7 +49,8 @@ class Network(nn.Module):
         """A whole stream's samples, aligned with the mixture. The last hop is not yet final."""
         mixture = after_silence(mixture)
         if isinstance(self.codec, EnvelopeCodec):
-            return self.codec(latents, self.features.spectrum(mixture))[:, DELAY_SAMPLES:]
+            spectrum = self.features.spectrum(mixture)
+            return self.codec(latents, spectrum, chunking.mel_frames)[:, DELAY_SAMPLES:]
         frames, chunks = chunking.codec_frames, latents.shape[1] // chunking.codec_frames
         history = {"none": 0, "one": 1, "full": chunks}[self.config.history]
         samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])

@@ -60,10 +60,11 @@ class StarTSE(Network):
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
         prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
         frames = chunking.mel_frames + chunking.codec_frames
+        refined = chunking.codec_frames if self.config.arlm_input == "reference" else frames
         return {
             "encoder": Layout(chunking.mel_frames, blocks),
             "selm": Layout(frames + 1, blocks, prefix),
-            "arlm": Layout(frames, blocks, prefix, causal=False),
+            "arlm": Layout(refined, blocks, prefix, causal=False),
         }
 
     # Pieces that the whole-sequence forward and the cached steps have in common.
@@ -104,6 +105,13 @@ class StarTSE(Network):
         task = self.task.expand(*context.shape[:-2], 1, -1)
         return torch.cat([self.codebooks(last_tokens), context, task], -2)
 
+    def arlm_chunk(self, context: Tensor, tokens: Tensor) -> Tensor:
+        """A chunk's block. Its latents are read at the codec's `latent_places`."""
+        block = self.arlm_block(context, tokens)
+        return (
+            block[..., -tokens.shape[-2] :, :] if self.config.arlm_input == "reference" else block
+        )
+
     # The whole-sequence forward, stage by stage.
 
     def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
@@ -126,10 +134,25 @@ class StarTSE(Network):
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
     ) -> Tensor:
         context = context.unflatten(1, (-1, chunking.mel_frames))
-        x = self.arlm_block(context, tokens.unflatten(1, (-1, chunking.codec_frames))).flatten(1, 2)
+        tokens = tokens.unflatten(1, (-1, chunking.codec_frames))
+        if self.config.arlm_input == "sequential":
+            return self._sequential_latents(context, tokens, enrolment.arlm, chunking.blocks)
+        x = self.arlm_chunk(context, tokens).flatten(1, 2)
         memory = WholeSequence(self.layouts(chunking)["arlm"], x, enrolment.arlm)
         blocks = self.arlm(x, memory).unflatten(1, (context.shape[1], -1))
         return blocks[:, :, self.codec.latent_places(chunking)].flatten(1, 2)
+
+    def _sequential_latents(
+        self, context: Tensor, tokens: Tensor, prefix: Prefix, blocks: int
+    ) -> Tensor:
+        """[C(1:t), U(1:t)], read afresh for each chunk."""
+        latents = []
+        for end in range(1, context.shape[1] + 1):
+            kept = slice(max(end - blocks, 0), end)
+            x = self.arlm_block(context[:, kept].flatten(1, 2), tokens[:, kept].flatten(1, 2))
+            memory = WholeSequence(Layout(x.shape[1], causal=False), x, prefix)
+            latents.append(self.arlm(x, memory, slice(-tokens.shape[2], None)))
+        return torch.cat(latents, 1)
 
     def log_mel(self, samples: Tensor) -> Tensor:
         return self.features(self.features.spectrum(after_silence(samples)))[0]

@@ -101,7 +101,7 @@ class StarSteps(Steps):
         return {"logits": logits, **self._draw(state, logits, frame, tokens), **memory.updates}
 
     def arlm(self, state: State) -> Tensors:
-        block = self.model.arlm_block(state["context"], state["tokens"])
+        block = self.model.arlm_chunk(state["context"], state["tokens"])
         memory = RingPass(self.arlm_ring, state, block.shape[1])
         latents = self.model.arlm(block, memory, self.model.codec.latent_places(self.chunking))
         # Once the ring is full only the block matters, so the count stays small for ever.

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking, Offline, Stretch
-from streamtse.errors import SettingError
 from streamtse.model.codecs import DELAY_SAMPLES, SeanetCodec
 from streamtse.model.network import Network
 from streamtse.model.ring import Ring, Tensors, if_active
@@ -27,13 +26,9 @@ class Steps(nn.Module):
 
     def __init__(self, model: Network, chunking: Chunking | Offline) -> None:
         super().__init__()
+        model.config.require_cacheable()
         self.model, self.chunking = model, chunking
         self.generative = isinstance(model.codec, SeanetCodec)
-        if self.generative and model.config.history == "full":
-            raise SettingError(
-                "A codec with full history grows with the stream, so it runs only in PyTorch's "
-                'whole-sequence forward. Set history to "one" or "none".'
-            )
         self.rereads_latents = self.generative and model.config.history == "one"
         self.first_codec = "codec_first" if self.rereads_latents else "codec"
         # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
@@ -82,7 +77,7 @@ class Steps(nn.Module):
             piece, loudness = self.model.codec(latents, state["mixture"], state["loudness"])
             updates |= if_active(state, "loudness", loudness)
         else:
-            piece = self.model.codec(latents, state["spectrum"])
+            piece = self.model.codec(latents, state["spectrum"], latents.shape[1])
         samples = piece.shape[1] - DELAY_SAMPLES
         settled, tail = piece.split([samples, DELAY_SAMPLES], 1)
         output = settled + F.pad(state["tail"], (0, samples - DELAY_SAMPLES))

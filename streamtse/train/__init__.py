@@ -1,1 +1,1 @@
-"""Training a starter-type model from a folder of speech."""
+"""Training: speech, mixing, each model's objective, and the loop."""

@@ -1,158 +1,196 @@
-"""The training loop. It runs for a set time, and resumes from its folder when run again."""
+"""The training loop, on Accelerate. Killed at any moment, it goes on from its last save."""
 
-import dataclasses
-import json
-import pickle
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast
 from tqdm import tqdm
 
-from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import AudioError, CheckpointError, SettingError
-from streamtse.files import staged
-from streamtse.model.checkpoint import load_model, random_model, save_checkpoint
-from streamtse.model.startse import StarTSE
-from streamtse.train.corpus import Corpus, read_tapes
-from streamtse.train.mixing import Batch, Mixer, Shares, tape_needed
-from streamtse.train.muon import Muon
-from streamtse.train.objective import Objective
+from streamtse.chunking import SAMPLE_RATE, Chunking
+from streamtse.errors import AudioError, SettingError
+from streamtse.model.hub import LICENCE
+from streamtse.runtime.backends.base import Array
+from streamtse.train.corpus import Corpus, find_recordings, fingerprint, read_tapes, write_tapes
+from streamtse.train.mixing import Batch, Mixer, tape_needed
+from streamtse.train.objective import Terms
 from streamtse.train.recipe import Recipe
+from streamtse.train.run_folder import RunFolder
+from streamtse.train.setup import first_model, objective_for, optimiser_for
 
 WARM_UP = 0.01
-SAVES = 12
-MAX_SECONDS_BETWEEN_SAVES = 300
-SET_BATCHES = 8  # for validation, and for fitting the codebooks
+SAVES, MAX_SECONDS_BETWEEN_SAVES = 12, 300
+STEPS_PER_POINT = 20  # on the training curves
+FITTING_BATCHES = 8
+MAX_GRADIENT_NORM = 5.0
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, speech: Path, folder: Path, device: torch.device) -> None:
-        self.recipe, self.folder = recipe, folder
-        model = _first_model(recipe)
-        self.step, self.seconds, self.best_error_db = 0, 0.0, float("inf")
-        training, held_out = _split(recipe, speech, device)
-        self.mixer = Mixer(training, recipe.seed, Shares(**recipe.shares))
-        self.validation = self._set(Mixer(held_out, recipe.seed, None))
-        self.objective = Objective(model, len(training.lengths)).to(device)
-        self.optimisers = _optimisers(self.objective, recipe)
-        if (folder / "state.pt").exists():
-            self._resume()
-        elif recipe.start_from:
-            self.objective.fit_speakers(training)
-        else:
-            self.objective.fit_codebooks(self._set(self.mixer))
+    def __init__(self, recipe: Recipe, speech: Path, folder: Path, say: Callable[[str], None]):
+        self._recipe, self._accelerator = recipe, _accelerator(recipe, folder)
+        accelerator, main = self._accelerator, self._accelerator.is_main_process
+        self._say = say if main else lambda _: None
+        recordings = find_recordings(speech)
+        _require_speakers(recipe, speech, len(recordings))
+        if recipe.start_from == "lauratse":
+            self._say(LICENCE)
+        with accelerator.main_process_first():
+            model = first_model(recipe)
+            torch.manual_seed(recipe.seed)
+            self._objective = objective_for(recipe, model, len(recordings)).to(accelerator.device)
+            if model.config.codec != "envelope" and not recipe.start_from:
+                self._say(
+                    "The codec is random and stays so: this model can learn tokens, not sound."
+                )
+            self._folder = RunFolder(folder, recipe, fingerprint(recordings), writes=main)
+            if not self._folder.speech.exists():
+                write_tapes(recordings, self._folder.speech)
+        training, held_out = _split(
+            recipe, speech, read_tapes(self._folder.speech), accelerator.device
+        )
+        self._mixer = Mixer(training, recipe.snr_db, recipe.shares if recipe.augment else None)
+        self._held_out = self._set(Mixer(held_out, recipe.snr_db, None), recipe.held_out_batches)
+        optimiser = optimiser_for(recipe, self._objective)
+        self._parts = {"objective": self._objective, "optimiser": optimiser}
+        if accelerator.scaler:
+            self._parts["scaler"] = accelerator.scaler
+        self._progress = self._folder.resume(self._parts)
+        if not self._progress.step:
+            fitting = self._set(self._mixer, FITTING_BATCHES)
+            self._objective.begin(training, fitting, from_scratch=not recipe.start_from)
+        self._replica, self._optimiser = accelerator.prepare(self._objective, optimiser)
 
-    def run(self) -> Path:
-        """Train for the rest of the recipe's time. Return the checkpoint that validated best."""
-        total = self.recipe.minutes * 60
-        between_saves = min(total / SAVES, MAX_SECONDS_BETWEEN_SAVES)
-        began = time.monotonic() - self.seconds
-        bar_format = "{l_bar}{bar}| {elapsed}<{remaining}"
-        with tqdm(None, "Training", total, bar_format=bar_format, disable=None) as bar:
-            while self.seconds < total:
-                next_save = min(self.seconds + between_saves, total)
-                terms: list[dict[str, torch.Tensor]] = []
-                while not terms or self.seconds < next_save:
-                    terms.append(self._learn(self.seconds / total))
-                    self.seconds = time.monotonic() - began
-                    bar.update(min(self.seconds, total) - bar.n)
-                bar.write(self._save(_means(terms)))
-        return self.folder / "model.safetensors"
+    def run(self) -> None:
+        accelerator, progress = self._accelerator, self._progress
+        self._say(
+            f"Training from step {progress.step}, in {accelerator.num_processes} process(es) on "
+            f"{accelerator.device.type}, with mixed precision: {accelerator.mixed_precision}."
+        )
+        # Points that a killed run drew after its last save are dropped.
+        purge = {"tensorboard": {"purge_step": progress.step + 1}}
+        accelerator.init_trackers("tensorboard", init_kwargs=purge)
+        quiet = None if accelerator.is_main_process else True
+        shape = "{l_bar}{bar}| {elapsed}<{remaining}"
+        try:
+            with tqdm(
+                None, "Training", 1, initial=self._done, bar_format=shape, disable=quiet
+            ) as bar:
+                while self._done < 1:
+                    line = self._save(self._learn_until_a_save(bar))
+                    with bar.external_write_mode():
+                        self._say(line)
+        finally:
+            accelerator.end_training()
+        self._say(f"Wrote {self._folder.checkpoint}. Give it to export-engines with --model.")
 
-    def _set(self, mixer: Mixer) -> list[Batch]:
-        return [mixer.batch(*self.recipe.shape(0)[1:]) for _ in range(SET_BATCHES)]
+    @property
+    def _done(self) -> float:
+        return min(self._recipe.progress(self._progress.step, self._progress.seconds), 1)
 
-    def _learn(self, progress: float) -> dict[str, torch.Tensor]:
-        chunking, size, samples, frames = self.recipe.shape(self.step)
-        loss, terms = self.objective(self.mixer.batch(size, samples, frames), chunking)
-        self.objective.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.objective.parameters(), 5.0)
-        for optimiser in self.optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * min(progress / WARM_UP, 1 - progress)
-            optimiser.step()
-        self.step += 1
+    def _chunking(self, step: int) -> Chunking:
+        chunk_ms, context = (
+            self._recipe.shape(step)[0],
+            self._objective.model.config.context_seconds,
+        )
+        return Chunking(chunk_ms, max(context, chunk_ms / 1000))
+
+    def _set(self, mixer: Mixer, count: int) -> list[Batch]:
+        shape = self._recipe.shape(0)[1:]
+        return [mixer.batch(self._recipe.seed + index, *shape) for index in range(count)]
+
+    def _learn_until_a_save(self, bar: tqdm) -> list[Terms]:
+        progress, accelerator = self._progress, self._accelerator
+        began, goal = time.monotonic() - progress.seconds, min(self._done + 1 / SAVES, 1)
+        latest, terms = progress.seconds + MAX_SECONDS_BETWEEN_SAVES, []
+        while self._done < goal and progress.seconds < latest:
+            terms.append(self._learn())
+            progress.step, progress.seconds = progress.step + 1, time.monotonic() - began
+            if accelerator.num_processes > 1:  # all keep the first one's clock
+                clock = torch.tensor(progress.seconds, device=accelerator.device)
+                progress.seconds = float(broadcast(clock))
+            if progress.step % STEPS_PER_POINT == 0:
+                self._draw("training", _means(terms[-STEPS_PER_POINT:]))
+            bar.update(self._done - bar.n)
         return terms
 
-    def _save(self, terms: dict[str, float]) -> str:
+    def _learn(self) -> Terms:
+        recipe, accelerator, step = self._recipe, self._accelerator, self._progress.step
+        seeds = np.random.SeedSequence([recipe.seed, step, accelerator.process_index])
+        torch.manual_seed(seed := int(seeds.generate_state(1)[0]))
+        batch = self._mixer.batch(seed, *recipe.shape(step)[1:])
+        loss, terms = self._replica(batch, self._chunking(step))
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(self._objective.parameters(), MAX_GRADIENT_NORM)
+        warmed = recipe.progress(step + 1, self._progress.seconds) / WARM_UP
+        for group in self._optimiser.param_groups:
+            group["lr"] = group["peak_rate"] * min(warmed, 1 - self._done)
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return terms
+
+    def _save(self, terms: list[Terms]) -> str:
+        objective, chunking = self._objective, self._chunking(0)
+        torch.manual_seed(self._recipe.seed)
         with torch.no_grad():
-            chunking = self.recipe.chunkings[0]
-            scores = _means([self.objective(batch, chunking)[1] for batch in self.validation])
-        if scores["error_db"] < self.best_error_db:
-            self.best_error_db = scores["error_db"]
-            save_checkpoint(self.objective.model, self.folder / "model.safetensors", torch.float16)
-        state = {
-            "recipe": dataclasses.asdict(self.recipe),
-            "progress": (self.step, self.seconds, self.best_error_db),
-            "objective": self.objective.state_dict(),
-            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
-        }
-        with staged(self.folder / "state.pt") as draft:
-            torch.save(state, draft)
-        progress = {"step": self.step, "seconds": round(self.seconds, 1)}
-        line = json.dumps(progress | terms | {"held_out_error_db": scores["error_db"]})
-        with (self.folder / "log.jsonl").open("a") as log:
-            print(line, file=log)
-        return line
+            held_out = _means([objective.eval()(batch, chunking)[1] for batch in self._held_out])
+        objective.train()
+        if not np.isfinite(held_out["loss"]):
+            raise SettingError(
+                f"Training diverged by step {self._progress.step}; the last save is untouched. "
+                "Start again with lower rates, or with a wider precision."
+            )
+        self._draw("held_out", held_out)
+        if held_out[objective.criterion] < self._progress.best:
+            self._progress.best = held_out[objective.criterion]
+            self._folder.save_model(objective.model)
+        scores = _means(terms) | {f"held_out_{name}": x for name, x in held_out.items()}
+        return self._folder.save(self._parts, self._progress, scores)
 
-    def _resume(self) -> None:
-        path = self.folder / "state.pt"
-        try:
-            state = torch.load(path, "cpu", weights_only=True)
-            if state["recipe"] | {"minutes": self.recipe.minutes} != vars(self.recipe):
-                raise SettingError(
-                    f"{self.folder} holds a run of another recipe. Choose another output folder."
-                )
-            self.objective.load_state_dict(state["objective"])
-            for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
-                optimiser.load_state_dict(saved)
-        except (RuntimeError, KeyError, EOFError, pickle.UnpicklingError) as error:
-            raise CheckpointError(
-                f"{path} is damaged or was trained on other speakers. Choose another output folder."
-            ) from error
-        self.step, self.seconds, self.best_error_db = state["progress"]
-        self.mixer.generator.manual_seed(self.recipe.seed + self.step)
+    def _draw(self, curve: str, values: dict[str, float]) -> None:
+        self._accelerator.log({f"{k}/{curve}": x for k, x in values.items()}, self._progress.step)
 
 
-def _first_model(recipe: Recipe) -> StarTSE:
-    source = recipe.start_from
-    model = load_model(source) if source else random_model(recipe.config, recipe.seed)
-    if not isinstance(model, StarTSE) or model.config != recipe.config:
-        raise SettingError(f"{source} is not a model of preset {recipe.preset}. Name one that is.")
-    return model
+def _accelerator(recipe: Recipe, folder: Path) -> Accelerator:
+    on_gpu = torch.cuda.is_available()
+    if recipe.precision == "fp16" and not on_gpu:
+        raise SettingError('FP16 training needs a GPU. Set precision = "auto".')
+    # Where bfloat16 is only emulated, it is slower than FP32.
+    if on_gpu:
+        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    auto = "bf16" if native_bf16 else "fp16" if on_gpu else "no"
+    precision = {"auto": auto, "fp32": "no"}.get(recipe.precision, recipe.precision)
+    return Accelerator(
+        cpu=not on_gpu, mixed_precision=precision, log_with="tensorboard", project_dir=folder
+    )
 
 
-def _split(recipe: Recipe, speech: Path, device: torch.device) -> tuple[Corpus, Corpus]:
-    needed = tape_needed(recipe.longest_crop_seconds)
-    tapes = read_tapes(speech, needed)
-    if len(tapes) < recipe.held_out_speakers + 2:
+def _require_speakers(recipe: Recipe, speech: Path, count: int) -> None:
+    if count < recipe.held_out_speakers + 2:
+        seconds = tape_needed(recipe.longest_crop_seconds) / SAMPLE_RATE
         raise AudioError(
-            f"{speech} has {len(tapes)} speaker folders with {needed / SAMPLE_RATE:.1f} s of audio "
-            f"or more. Give at least {recipe.held_out_speakers + 2}, or lower held_out_speakers."
+            f"{speech} has at most {count} speakers with {seconds:.1f} s of audio or more. "
+            f"Give at least {recipe.held_out_speakers + 2}, or lower held_out_speakers."
         )
-    names = random.Random(recipe.seed).sample(sorted(tapes), recipe.held_out_speakers)
+
+
+def _split(
+    recipe: Recipe, speech: Path, tapes: dict[str, Array], device: torch.device
+) -> tuple[Corpus, Corpus]:
+    # Ordered before short tapes are dropped, so that stages with other crops hold out the same.
+    order = random.Random(recipe.seed).sample(sorted(tapes), len(tapes))
+    tapes = {k: x for k, x in tapes.items() if len(x) >= tape_needed(recipe.longest_crop_seconds)}
+    _require_speakers(recipe, speech, len(tapes))
+    names = [name for name in order if name in tapes][: recipe.held_out_speakers]
     held_out = {name: tapes.pop(name) for name in names}
     weights = recipe.speaker_weights
     return Corpus(tapes, weights, device), Corpus(held_out, weights, device)
 
 
-def _optimisers(objective: Objective, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    """Muon for the layers' matrices, which learn much faster under it, and AdamW for the rest."""
-    matrices: list[torch.Tensor] = []
-    others: list[torch.Tensor] = []
-    for name, parameter in objective.named_parameters():
-        is_matrix = ".layers." in name and name.endswith(".weight") and parameter.ndim == 2
-        (matrices if is_matrix else others).append(parameter)
-    return [
-        Muon(matrices, recipe.matrix_rate, recipe.weight_decay),
-        torch.optim.AdamW(others, recipe.other_rate, (0.9, 0.98), weight_decay=0.0, fused=True),
-    ]
-
-
-def _means(rows: list[dict[str, torch.Tensor]]) -> dict[str, float]:
-    return {
-        name: round(torch.stack([row[name] for row in rows]).mean().item(), 3) for name in rows[0]
-    }
+def _means(rows: list[Terms]) -> dict[str, float]:
+    return {name: torch.stack([row[name] for row in rows]).mean().item() for name in rows[0]}

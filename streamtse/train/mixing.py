@@ -1,8 +1,6 @@
 """Dynamic mixing: two-speaker batches in which each voice is the target once."""
 
-import itertools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,26 +8,14 @@ from torch import Tensor
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.train.corpus import Corpus
+from streamtse.train.recipe import Shares
 
 # A voice played at another speed counts as another speaker.
 SPEEDS = (1.0, 0.95, 1.05, 0.9, 1.1, 0.85, 1.15)
 MIN_REFERENCE_SECONDS = 1.0
-MAX_GAIN_DB = 3.5  # of each voice
 # A real reference comes from another day, with another microphone and a slightly different pitch.
 VOICE_RIPPLE_DB, REFERENCE_RIPPLE_DB = 1.5, 3.5
 REFERENCE_DRIFTS = (1.0, 0.97, 1.03, 0.94, 1.06)
-
-
-@dataclass(frozen=True)
-class Shares:
-    """How often each kind of example is drawn."""
-
-    alone: float = 0.0
-    absent: float = 0.0
-    taking_turns: float = 0.0
-    noisy: float = 0.0
-    narrowband: float = 0.0
-    short_reference: float = 0.0
 
 
 class Batch(NamedTuple):
@@ -48,21 +34,23 @@ def tape_needed(crop_seconds: float) -> int:
 class Mixer:
     """Row i is mixed with row -1 - i. With no `shares`, voices are left as they were recorded."""
 
-    def __init__(self, corpus: Corpus, seed: int, shares: Shares | None) -> None:
+    def __init__(self, corpus: Corpus, snr_db: tuple[float, float], shares: Shares | None) -> None:
         self.corpus, self.augment, self.shares = corpus, shares is not None, shares or Shares()
-        self.device = corpus.samples.device
-        self.generator = torch.Generator(self.device).manual_seed(seed)
+        self.device, self._snr_db = corpus.device, snr_db
+        self.generator = torch.Generator(self.device)
         self.speeds = SPEEDS if self.augment else SPEEDS[:1]
-        self._drifts = itertools.cycle(REFERENCE_DRIFTS if self.augment else [1.0])
         self._speed_values = torch.tensor(self.speeds, device=self.device)
 
-    def batch(self, size: int, samples: int, reference_frames: int) -> Batch:
-        speakers = torch.multinomial(self.corpus.weights, size, True, generator=self.generator)
+    def batch(self, seed: int, size: int, samples: int, reference_frames: int) -> Batch:
+        """It depends on nothing but its arguments, so a resumed run sees what it would have."""
+        self.generator.manual_seed(seed)
+        weights = self.corpus.weights
+        speakers = torch.multinomial(weights, size, size > len(weights), generator=self.generator)
         # Speeds go by row, so that each is one transform; the shuffle below frees the pairs.
-        speed = torch.arange(size, device=self.device) % len(self.speeds)
+        speed = (torch.arange(size, device=self.device) + seed) % len(self.speeds)
         rate, tape = self._speed_values[speed], self.corpus.lengths[speakers]
         spare = tape - samples * rate
-        drift = next(self._drifts)
+        drift = REFERENCE_DRIFTS[seed % len(REFERENCE_DRIFTS) * self.augment]
         rate = rate * drift
         short = self._uniform(size, MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, reference_frames)
         frames = torch.where(
@@ -73,8 +61,8 @@ class Mixer:
         reference_end = start - self._uniform(size) * (spare - frames * MEL_HOP * rate)
         padded = reference_frames * MEL_HOP
         order = torch.randperm(size, generator=self.generator, device=self.device)
-        voices = self._play(speakers, start, samples)[order]
-        reference = self._play(speakers, reference_end - padded * rate, padded, drift)[order]
+        voices = self._play(speakers, start, samples, seed)[order]
+        reference = self._play(speakers, reference_end - padded * rate, padded, seed, drift)[order]
         speakers, speed, frames = speakers[order], speed[order], frames[order]
 
         if self.augment:
@@ -92,19 +80,20 @@ class Mixer:
 
     def _mix(self, voices: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
         size = len(voices)
-        voices = voices * self._gain(size, -MAX_GAIN_DB, MAX_GAIN_DB)
         alone = self._chance(size, self.shares.alone) | (speakers == speakers.flip(0))
         target = voices * ~(self._chance(size, self.shares.absent) & ~alone)[:, None]
-        mixture = target + voices.flip(0) * ~alone[:, None]
+        mixture = target + voices.flip(0) / self._gain(size, *self._snr_db) * ~alone[:, None]
         if not self.augment:
             return mixture, target
         gain = self._gain(size, -25, 10)
         return (mixture + self._noise(mixture)) * gain, target * gain
 
-    def _play(self, speakers: Tensor, offsets: Tensor, samples: int, drift: float = 1.0) -> Tensor:
-        played = torch.empty(len(speakers), samples, device=self.device)
-        for first, speed in enumerate(self.speeds[: len(speakers)]):
-            rows, speed = slice(first, None, len(self.speeds)), speed * drift
+    def _play(
+        self, speakers: Tensor, offsets: Tensor, samples: int, turn: int, drift: float = 1.0
+    ) -> Tensor:
+        played, count = torch.empty(len(speakers), samples, device=self.device), len(self.speeds)
+        for first in range(min(count, len(speakers))):
+            rows, speed = slice(first, None, count), self.speeds[(first + turn) % count] * drift
             cut = self.corpus.cut(speakers[rows], offsets[rows].long(), round(samples * speed))
             played[rows] = torch.fft.irfft(torch.fft.rfft(cut), samples) / speed
         return played

@@ -4,7 +4,6 @@
 and seconds a step on a CPU without bfloat16 instructions.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -28,22 +27,27 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: list[Tensor], lr: float, weight_decay: float) -> None:
-        by_shape = defaultdict(list)
-        for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
-        groups = [{"params": group} for group in by_shape.values()]
-        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
+class MuonAdamW(torch.optim.AdamW):
+    """Groups marked `muon` hold weights of one shape. The rest are left to AdamW.
+
+    It is one optimiser because FP16's loss scaler steps, and skips, only one at a time.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            matrices, rate = group["params"], group["lr"]
-            gradient = torch.stack([matrix.grad for matrix in matrices])
-            momentum = self.state[matrices[0]].setdefault("momentum", torch.zeros_like(gradient))
-            momentum.lerp_(gradient, 1 - MOMENTUM)
-            update = orthogonalise(gradient.lerp(momentum, MOMENTUM))
-            update = update * (rate * UPDATE_RMS * max(update.shape[1:]) ** 0.5)
-            torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
-            torch._foreach_sub_(matrices, update.contiguous().unbind())
+            if group["muon"]:
+                self._orthogonal_step(group["params"], group["lr"], group["weight_decay"])
+        super().step()
+
+    def _orthogonal_step(self, weights: list[Any], rate: float, weight_decay: float) -> None:
+        gradient, state = torch.stack([x.grad.flatten(1) for x in weights]), self.state[weights[0]]
+        if not state:  # AdamW's loader wants a `step` in every state
+            state |= {"momentum": torch.zeros_like(gradient), "step": torch.zeros(())}
+        momentum = state["momentum"].lerp_(gradient, 1 - MOMENTUM)
+        update = orthogonalise(gradient.lerp(momentum, MOMENTUM))
+        update = update * (rate * UPDATE_RMS * max(update.shape[1:]) ** 0.5)
+        torch._foreach_mul_(weights, 1 - rate * weight_decay)
+        torch._foreach_sub_(weights, update.reshape(-1, *weights[0].shape).unbind())
+        for x in weights:
+            x.grad = None  # so that AdamW passes it by

@@ -1,90 +1,123 @@
-"""Training recipes: small TOML files."""
+"""Training recipes: small TOML files. docs/training.md explains each key."""
 
+import math
 import tomllib
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from streamtse.chunking import SAMPLE_RATE, Chunking, frames_covering
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import model_validator as validator
+
+from streamtse.chunking import MAX_CONTEXT_SECONDS, SAMPLE_RATE, Chunking, frames_covering
 from streamtse.errors import SettingError
-from streamtse.model.config import PRESETS, ModelConfig
-from streamtse.train.mixing import Shares
 
 BUILT_IN = Path(__file__).parent / "recipes"
+Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0, le=MAX_CONTEXT_SECONDS)]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    preset: str
-    minutes: float
-    batch_size: int
-    crops_seconds: list[float]
-    chunks_ms: list[int]
-    references_seconds: list[float]
-    matrix_rate: float
-    other_rate: float
-    weight_decay: float
-    held_out_speakers: int
-    speaker_weights: dict[str, float] = field(default_factory=dict)
-    shares: dict[str, float] = field(default_factory=dict)
-    seed: int = 0
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Shares(_Table):
+    """How often each kind of example is drawn."""
+
+    alone: Share = 0.0
+    absent: Share = 0.0
+    taking_turns: Share = 0.0
+    noisy: Share = 0.0
+    narrowband: Share = 0.0
+    short_reference: Share = 0.0
+
+
+class Preference(_Table):
+    scorer: str = "dnsmos"
+    beta: PositiveFloat = 0.1
+    candidates: int = Field(default=32, ge=2)
+    top_k: int = Field(default=16, ge=2)
+
+
+class Recipe(_Table):
+    preset: str | None = None
+    model: dict[str, Any] = {}
     start_from: str | None = None
+    phase: Literal["teacher", "flc", "dpo"] = "teacher"
+    frozen: list[str] = []
+    minutes: PositiveFloat | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt
+    crops_seconds: list[Seconds] = Field(min_length=1)
+    chunks_ms: list[int] = Field([560], min_length=1)
+    references_seconds: list[Annotated[Seconds, Field(ge=1)]] = Field(min_length=1)
+    snr_db: tuple[float, float] = (-5.5, 5.5)
+    augment: bool = True
+    shares: Shares = Shares()
+    speaker_weights: dict[str, PositiveFloat] = {}
+    matrix_rate: PositiveFloat | None = None
+    other_rate: PositiveFloat
+    rate_factors: dict[str, PositiveFloat] = {}
+    weight_decay: Weight = 0.0
+    loss_weights: dict[str, Weight] = {}
+    preference: Preference = Preference()
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    held_out_speakers: int = Field(ge=2)
+    held_out_batches: PositiveInt = 8
+    seed: int = Field(0, ge=0, lt=2**31)
 
-    def __post_init__(self) -> None:
-        if self.preset not in PRESETS or self.config.codec != "envelope":
-            raise SettingError(
-                f'Preset {self.preset!r} cannot be trained yet. Set preset = "starter".'
-            )
-        if self.batch_size < 2 or self.batch_size % 2:
-            raise SettingError("Speakers are mixed in pairs: make the batch size an even number.")
-        if not (self.minutes > 0 and self.matrix_rate > 0 and self.other_rate > 0):
-            raise SettingError("Make minutes, matrix_rate and other_rate greater than 0.")
-        if not all(0 <= share <= 1 for share in vars(Shares(**self.shares)).values()):
-            raise SettingError("Give each of the shares as a number from 0 to 1.")
-        if self.held_out_speakers < 2:
-            raise SettingError("Validation mixes two voices: set held_out_speakers to 2 or more.")
-        if not self.chunkings or not min(self.crops_seconds, default=0) > 0:
-            raise SettingError("List at least one positive size in chunks_ms and in crops_seconds.")
-        longest = self.config.reference_seconds
-        if (
-            not 1
-            <= min(self.references_seconds, default=0)
-            <= max(self.references_seconds)
-            <= longest
-        ):
-            raise SettingError(f"List lengths from 1 to {longest:g} in references_seconds.")
+    @validator(mode="after")
+    def _check(self) -> Self:
+        faults = {
+            "speakers are mixed in pairs, so batch_size must be even": self.batch_size % 2,
+            "give either minutes or steps": (self.minutes is None) == (self.steps is None),
+            "give a preset or start_from": not (self.preset or self.start_from),
+            "flc and dpo need start_from": self.phase in ("flc", "dpo") and not self.start_from,
+            "snr_db must be [lowest, highest]": self.snr_db[0] > self.snr_db[1],
+            "shares need augment = true": not self.augment and self.shares != Shares(),
+        }
+        if fault := next((text for text, found in faults.items() if found), None):
+            raise ValueError(fault)
+        for chunk_ms in self.chunks_ms:
+            Chunking(chunk_ms, MAX_CONTEXT_SECONDS)
+        return self
 
-    def shape(self, step: int) -> tuple[Chunking, int, int, int]:
-        """A step's chunking, batch size, samples and reference frames. Each list is a cycle."""
-        chunking = self.chunkings[step % len(self.chunks_ms)]
+    def shape(self, step: int) -> tuple[int, int, int, int]:
+        """A step's chunk in ms, batch size, samples and reference frames. Each list is a cycle."""
+        chunk_ms = self.chunks_ms[step % len(self.chunks_ms)]
         crop = self.crops_seconds[step % len(self.crops_seconds)]
         reference = self.references_seconds[step % len(self.references_seconds)]
-        samples = max(round(crop * SAMPLE_RATE) // chunking.samples, 1) * chunking.samples
+        chunk = chunk_ms * SAMPLE_RATE // 1000
+        samples = max(round(crop * SAMPLE_RATE) // chunk, 1) * chunk
         # Longer crops come in smaller batches, so that steps cost about the same.
         pairs = round(self.batch_size / 2 * min(self.crops_seconds[0] * SAMPLE_RATE / samples, 1))
-        return chunking, 2 * max(pairs, 1), samples, frames_covering(round(reference * SAMPLE_RATE))
+        return chunk_ms, 2 * max(pairs, 1), samples, frames_covering(round(reference * SAMPLE_RATE))
+
+    def progress(self, step: int, seconds: float) -> float:
+        return step / self.steps if self.steps else seconds / (60 * (self.minutes or math.inf))
 
     @property
     def longest_crop_seconds(self) -> float:
         return max(*self.crops_seconds, max(self.chunks_ms) / 1000)
 
-    @property
-    def config(self) -> ModelConfig:
-        return PRESETS[self.preset]
 
-    @property
-    def chunkings(self) -> list[Chunking]:
-        return [Chunking(chunk_ms, self.config.context_seconds) for chunk_ms in self.chunks_ms]
-
-
-def load_recipe(name: str, **overrides: float | None) -> Recipe:
+def load_recipe(name: str, **overrides: Any) -> Recipe:
     """Read a built-in recipe or a TOML file. Overrides that are not None replace its values."""
-    path = {path.stem: path for path in BUILT_IN.iterdir()}.get(name, Path(name))
-    given: dict[str, Any] = {key: value for key, value in overrides.items() if value is not None}
+    built_in = {path.stem: path for path in sorted(BUILT_IN.iterdir())}
+    given = {key: value for key, value in overrides.items() if value is not None}
+    if given.keys() & {"minutes", "steps"}:
+        given = {"minutes": None, "steps": None} | given
     try:
-        return Recipe(**(tomllib.loads(path.read_text("utf-8-sig")) | given))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError, TypeError) as error:
+        values = tomllib.loads(built_in.get(name, Path(name)).read_text("utf-8-sig"))
+        return Recipe.model_validate(values | given)
+    except ValidationError as error:
+        faults = "; ".join(
+            f"{'.'.join(map(str, x['loc']))}: {x['msg']}".removeprefix(": Value error, ")
+            for x in error.errors()
+        )
+        raise SettingError(f"Correct the recipe {name}: {faults.rstrip('.')}.") from error
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise SettingError(
-            f"Cannot use the recipe {name} ({error}). Name `starter`, or edit a copy of "
-            f"{BUILT_IN / 'starter.toml'}."
+            f"Cannot use the recipe {name} ({error}). Name {', '.join(built_in)}, or edit a copy "
+            f"of one from {BUILT_IN}."
         ) from error

@@ -1,0 +1,1 @@
+"""Scoring bundles on two-speaker mixtures."""

@@ -1,0 +1,106 @@
+"""The lists that are scored: our own, and Libri2Mix's metadata."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from streamtse import librimix
+from streamtse.audio import read_model_rate
+from streamtse.errors import AudioError, SettingError
+from streamtse.runtime.samples import Samples
+from streamtse.tables import Row, read_table, require_whole
+
+COLUMNS = ("target", "interferer", "reference", "snr_db")
+MAX_SNR_DB, MAX_GAIN = 100, 1e5
+MAX_SECONDS = 600
+
+
+class Case(NamedTuple):
+    side: str  # the table that it counts in
+    target: Path
+    interferer: Path
+    reference: Path
+    snr_db: float | None = None  # None leaves the level to `gains`
+    gains: tuple[float, float] = (1.0, 1.0)
+    mixture: Path | None = None  # where it is more than their sum, as with noise
+
+    def audio(self) -> tuple[Samples, Samples, Samples]:
+        """The target, the interferer and the mixture, cut to the shortest."""
+        paths = [self.target, self.interferer, *filter(None, [self.mixture])]
+        signals = [read_model_rate(path, _refuse_long) for path in paths]
+        target, other, *mixed = (x[: min(map(len, signals))] for x in signals)
+        if not (len(target) and target.std() and other.std()):
+            raise AudioError(f"{self.target} or {self.interferer} is silent. Remove their row.")
+        target, other = target * self.gains[0], other * self.gains[1]
+        if self.snr_db is not None:
+            target, other = mix(target, other, self.snr_db)
+        return target, other, mixed[0] if mixed else target + other
+
+
+def _refuse_long(seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise AudioError(f"A listed recording lasts over {MAX_SECONDS} s. Cut it into utterances.")
+
+
+def mix(target: Samples, interferer: Samples, snr_db: float) -> tuple[Samples, Samples]:
+    """Cut both to the shorter, and return them with the interferer scaled to this power ratio."""
+    target, interferer = target[: len(interferer)], interferer[: len(target)]
+    return target, interferer * np.float32(target.std() / interferer.std() * 10 ** (-snr_db / 20))
+
+
+def read_cases(path: Path) -> list[tuple[Case, Case]]:
+    """Each row both ways round, as a model can score on louder targets without the reference."""
+    rows = read_table(path, COLUMNS, otherwise=librimix.COLUMNS)
+    if all(name in rows[0][1] for name in COLUMNS):
+        return [_our_cases(path, row) for row in rows]
+    speakers = librimix.by_speaker(path, rows)
+    return [_librimix_cases(path, row, speakers) for row in rows]
+
+
+def _number(path: Path, row: Row, column: str, most: float) -> float:
+    try:
+        number = float(row[1][column].replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not abs(number) <= most:
+        raise SettingError(
+            f"Line {row[0]} of {path} has {row[1][column]!r} for {column}. Give a number from "
+            f"-{most:g} to {most:g}."
+        )
+    return number
+
+
+def _our_cases(path: Path, row: Row) -> tuple[Case, Case]:
+    require_whole(cells := row[1])
+    if not all(cells[name] for name in COLUMNS[:3]):
+        raise SettingError(f"Line {row[0]} of {path} is {[*cells.values()]}. Give it three files.")
+    target, interferer, reference = (path.parent / cells[name] for name in COLUMNS[:3])
+    snr_db = _number(path, row, "snr_db", MAX_SNR_DB)
+    listed = Case("as listed", target, interferer, reference, snr_db)
+    return listed, listed._replace(side="SNR negated", snr_db=-snr_db)
+
+
+def _librimix_cases(
+    path: Path, row: Row, speakers: dict[str, dict[str, Path]]
+) -> tuple[Case, Case]:
+    pair, cells = librimix.sources(path, row), row[1]
+    columns = ("source_1_gain", "source_2_gain")
+    gains = [_number(path, row, name, MAX_GAIN) if name in cells else 1.0 for name in columns]
+    mixture = path.parent / cells["mixture_path"] if cells.get("mixture_path") else None
+
+    def case(own: int) -> Case:
+        """The reference is the speaker's next utterance in the list."""
+        target, utterances = pair[own], speakers[pair[own].speaker]
+        names = list(utterances)
+        if len(names) < 2:
+            raise SettingError(
+                f"Speaker {target.speaker} has only one utterance in {path}, which leaves no "
+                "reference. Give the whole list, and shorten it with --count."
+            )
+        reference = utterances[names[(names.index(target.utterance) + 1) % len(names)]]
+        files = target.path, pair[1 - own].path, reference
+        return Case(f"source {own + 1}", *files, None, (gains[own], gains[1 - own]), mixture)
+
+    return case(0), case(1)

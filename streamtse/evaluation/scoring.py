@@ -1,0 +1,114 @@
+"""Runs each system on each case, and sums the scores up with confidence intervals."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.stats
+from tqdm import tqdm
+
+from streamtse.chunking import SAMPLE_RATE
+from streamtse.errors import BackendError
+from streamtse.evaluation.cases import Case
+from streamtse.evaluation.judges import Judge, Scores
+from streamtse.evaluation.signal_measures import gain_db, si_sdr, succeeded
+from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.samples import Samples
+from streamtse.runtime.voice import Voice
+
+IMPROVEMENT, RTF = "SI-SDR improvement, dB", "RTF"
+MIXTURE, BOTH = "mixture", "both"
+RESAMPLES = 2_000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float  # of the 95% interval
+    high: float
+
+
+@dataclass
+class System:
+    name: str
+    extract: Callable[[Samples, Voice], Samples]
+    facts: dict[str, Any] = field(default_factory=dict)
+    scores: dict[str, list[Scores]] = field(default_factory=lambda: defaultdict(list))  # by side
+
+    @classmethod
+    def of(cls, extractor: Extractor, name: str) -> "System":
+        manifest = extractor.backend.manifest
+        keys = ("model", "precision", "chunk_ms", "context_seconds")
+        facts = {key: getattr(manifest, key) for key in keys}
+        return cls(name, extractor.extract, facts | {"backend": extractor.backend.description})
+
+    @classmethod
+    def unprocessed(cls) -> "System":
+        return cls(MIXTURE, lambda mixture, _: mixture)
+
+    def run(self, heard: Samples, voice: Voice) -> Samples:
+        try:
+            return self.extract(heard, voice)
+        except BackendError:  # an output that is not finite; it counts as a null one
+            return np.zeros_like(heard)
+
+    def summary(self) -> dict[str, dict[str, Estimate]]:
+        """By side and measure. A row's two sides are not independent, so they are drawn as one."""
+        groups = {side: [rows] for side, rows in self.scores.items()}
+        if len(groups) > 1:
+            groups[BOTH] = list(self.scores.values())
+        return {
+            side: {
+                name: _estimate(np.sum([[row[name] for row in rows] for rows in group], 0))
+                for name in group[0][0]
+            }
+            for side, group in groups.items()
+        }
+
+
+def _estimate(shares: np.ndarray) -> Estimate:
+    def ratio(parts: np.ndarray, wholes: np.ndarray, axis: int = -1) -> Any:
+        return parts.sum(axis) / np.maximum(wholes.sum(axis), 1e-9)
+
+    value = float(ratio(*shares.T))
+    if (shares == shares[0]).all():
+        return Estimate(value, value, value)
+    low, high = scipy.stats.bootstrap(
+        shares.T, ratio, paired=True, method="percentile", n_resamples=RESAMPLES, batch=100, rng=0
+    ).confidence_interval
+    return Estimate(value, float(low), float(high))
+
+
+def score(systems: list[System], rows: Sequence[Sequence[Case]], judges: list[Judge]) -> None:
+    for cases in tqdm(rows, "Scoring", unit="mixture", disable=None, leave=False):
+        voices = {path: Voice.load(path) for path in {case.reference for case in cases}}
+        targets: dict[bytes, list[Any]] = {}
+        for case in cases:
+            target, other, mixture = case.audio()
+            if target.tobytes() not in targets:
+                targets[target.tobytes()] = [judge.target(target) for judge in judges]
+            for system in systems:
+                output, scores = _separate(system, voices[case.reference], target, other, mixture)
+                for judge, wanted in zip(judges, targets[target.tobytes()], strict=True):
+                    scores |= judge.score(output, wanted)
+                system.scores[case.side].append(scores)
+
+
+def _separate(
+    system: System, voice: Voice, target: Samples, other: Samples, mixture: Samples
+) -> tuple[Samples, Scores]:
+    alone, absent = system.run(target, voice), system.run(other, voice)
+    began = time.perf_counter()  # after those, which have enrolled the voice
+    output = system.run(mixture, voice)
+    seconds, found = time.perf_counter() - began, si_sdr(output, target)
+    values = {
+        IMPROVEMENT: found - si_sdr(mixture, target),
+        "Wrong speaker, %": 100 * (found <= si_sdr(output, other)),
+        "Target alone: SI-SDR, dB": si_sdr(alone, target),
+        "Target absent: leakage, dB": gain_db(absent, other),
+        "Inference success, %": 100 * succeeded(output, mixture),
+    }
+    scores: Scores = {name: (x, 1) for name, x in values.items()}
+    return output, scores | ({RTF: (seconds, len(mixture) / SAMPLE_RATE)} if system.facts else {})

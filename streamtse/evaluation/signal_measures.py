@@ -1,0 +1,26 @@
+"""Measures that need only the signals."""
+
+import fast_bss_eval.numpy
+import numpy as np
+
+from streamtse.runtime.samples import Samples
+
+LIMIT_DB = 100
+# An output this far below its mixture is the paper's null output.
+NULL_DB = -60
+
+
+def si_sdr(estimate: Samples, target: Samples) -> float:
+    if not estimate.any():
+        return -LIMIT_DB
+    pair = (x[None].astype(np.float64) for x in (target, estimate))
+    return float(fast_bss_eval.numpy.si_sdr(*pair, zero_mean=True, clamp_db=LIMIT_DB)[0])
+
+
+def gain_db(output: Samples, heard: Samples) -> float:
+    ratio = np.square(output, dtype=np.float64).sum() / np.square(heard, dtype=np.float64).sum()
+    return float(10 * np.log10(max(ratio, 10 ** (-LIMIT_DB / 10))))
+
+
+def succeeded(output: Samples, mixture: Samples) -> bool:
+    return len(output) == len(mixture) and gain_db(output, mixture) > NULL_DB

@@ -1,0 +1,93 @@
+"""A run's folder. Each file is replaced whole, so a kill leaves the last save as it was."""
+
+import dataclasses
+import json
+import math
+import pickle
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from streamtse.errors import CheckpointError, SettingError
+from streamtse.files import SCRATCH_PREFIX, staged
+from streamtse.model.checkpoint import save_checkpoint
+from streamtse.train.recipe import Recipe
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    best: float = math.inf
+
+
+class RunFolder:
+    """Every process reads it, and one writes."""
+
+    def __init__(self, path: Path, recipe: Recipe, speech_hash: str, writes: bool) -> None:
+        self._path, self._writes = path, writes
+        self.checkpoint, self._state = path / "model.safetensors", path / "state.pt"
+        self.speech = path / f"speech-{speech_hash[:12]}"
+        self._identity = recipe.model_dump(exclude={"minutes", "steps"}) | {"speech": speech_hash}
+        if writes:
+            self._claim()
+
+    def _claim(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(self._path / ".lock", blocking=False)
+        try:
+            self._lock.acquire()
+        except Timeout as error:
+            raise self._taken("a run that is under way") from error
+        for half_written in self._path.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(half_written)
+        if self._state.exists():
+            self._read()  # refuse before the speech is decoded
+        elif self.checkpoint.exists() and not self.speech.exists():
+            raise self._taken(f"a {self.checkpoint.name} that this run would replace")
+
+    def _taken(self, by: str) -> SettingError:
+        return SettingError(f"{self._path} holds {by}. Choose another output folder.")
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            state = torch.load(self._state, "cpu", weights_only=True, mmap=True)
+            changed = [k for k, x in self._identity.items() if state["identity"].get(k) != x]
+        except (RuntimeError, KeyError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            raise CheckpointError(
+                f"{self._state} cannot be read. In another output folder, go on with "
+                f"--start-from {self.checkpoint}."
+            ) from error
+        if changed:
+            raise self._taken(f"a run with other settings for {', '.join(changed)}")
+        return state
+
+    def resume(self, parts: dict[str, Any]) -> Progress:
+        if not self._state.exists():
+            return Progress()
+        state = self._read()
+        for name in parts.keys() & state.keys():  # only FP16 has a scaler
+            parts[name].load_state_dict(state[name])
+        return Progress(**state["progress"])
+
+    def save_model(self, model: Any) -> None:
+        if self._writes:
+            # The starter ships, and its weights are small enough to lose nothing in FP16.
+            small = model.config.codec == "envelope"
+            save_checkpoint(model, self.checkpoint, torch.float16 if small else torch.float32)
+
+    def save(self, parts: dict[str, Any], progress: Progress, scores: dict[str, float]) -> str:
+        """Return the log's new line."""
+        facts = {"step": progress.step, "seconds": progress.seconds} | scores
+        line = json.dumps({name: round(x, 3) for name, x in facts.items()})
+        if self._writes:
+            state = {name: part.state_dict() for name, part in parts.items()}
+            state |= {"identity": self._identity, "progress": dataclasses.asdict(progress)}
+            with staged(self._state) as draft:
+                torch.save(state, draft)
+            with (self._path / "log.jsonl").open("a") as log:
+                print(line, file=log)
+        return line

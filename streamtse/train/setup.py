@@ -1,0 +1,107 @@
+"""From a recipe to the model that it starts with, its objective and its optimiser."""
+
+import dataclasses
+import re
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from streamtse.errors import SettingError
+from streamtse.evaluation.judges import mos_scorer
+from streamtse.model.checkpoint import load_model, random_model
+from streamtse.model.config import PRESETS
+from streamtse.train.filter_objective import FilterObjective
+from streamtse.train.muon import MuonAdamW
+from streamtse.train.objective import Objective
+from streamtse.train.recipe import Recipe
+from streamtse.train.token_objectives import DirectPreference, FrozenConditioning, TeacherForcing
+
+# What a warm start may lack or leave behind: a new refiner, and LauraTSE's start marker.
+OPTIONAL_WEIGHTS = r"codec\.refiner\..*|start"
+# The first and last layers are not of the kind that Muon suits.
+MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
+
+
+def first_model(recipe: Recipe) -> Any:
+    if recipe.preset and recipe.preset not in PRESETS:
+        raise SettingError(f"There is no preset {recipe.preset!r}. Choose {', '.join(PRESETS)}.")
+    source = load_model(recipe.start_from) if recipe.start_from else None
+    base: Any = PRESETS[recipe.preset] if recipe.preset else source and source.config
+    model = random_model(_changed(base, recipe.model), recipe.seed)
+    if source:
+        ours, theirs = model.state_dict(), source.state_dict()
+        shapes = [{(name, x.shape) for name, x in state.items()} for state in (ours, theirs)]
+        for name, _ in sorted(shapes[0] ^ shapes[1]):
+            if (name in ours and name in theirs) or not re.fullmatch(OPTIONAL_WEIGHTS, name):
+                raise SettingError(
+                    f"{recipe.start_from} does not fit this recipe's model: they differ in {name}. "
+                    "Name another, or leave out `preset`."
+                )
+        model.load_state_dict(theirs, strict=False)
+    if max(recipe.references_seconds) > model.config.reference_seconds:
+        raise SettingError(
+            f"Keep references_seconds to {model.config.reference_seconds:g} or less."
+        )
+    return model
+
+
+def _changed(config: Any, changes: dict[str, Any]) -> Any:
+    values = dataclasses.asdict(config)
+    if values["family"] == "lauratse":  # its weights are a start for StarTSE, and only that
+        values["family"] = "startse"
+    for key, value in changes.items():
+        nested = isinstance(values.get(key), dict) and isinstance(value, dict)
+        if key not in values or key == "family" or (nested and value.keys() - values[key].keys()):
+            raise SettingError(f"The recipe's [model] cannot set {key} so. Check its spelling.")
+        values[key] = values[key] | value if nested else value
+    try:
+        return TypeAdapter(type(config)).validate_python(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise SettingError(f"Correct the recipe's [model]: {place} {fault['msg']}.") from error
+
+
+def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
+    objective: Objective
+    weights = recipe.loss_weights
+    if model.config.codec == "envelope":
+        if recipe.phase != "teacher":
+            raise SettingError(f"Phase {recipe.phase} is for generative models. Leave it out.")
+        objective = FilterObjective(model, weights, speakers)
+    elif recipe.phase == "dpo":
+        scorer = mos_scorer(recipe.preference.scorer)
+        objective = DirectPreference(model, weights, recipe.preference, scorer)
+    else:
+        objective = (FrozenConditioning if recipe.phase == "flc" else TeacherForcing)(
+            model, weights
+        )
+    names = dict(model.named_parameters())
+    for pattern in (*recipe.frozen, *recipe.rate_factors):
+        if not (matches := [x for name, x in names.items() if fnmatch(name, pattern)]):
+            raise SettingError(f"No weight's name matches {pattern!r}. Try one like 'encoder.*'.")
+        for parameter in matches * (pattern in recipe.frozen):
+            parameter.requires_grad_(False)
+    if not any(x.requires_grad for x in names.values()):
+        raise SettingError("The recipe freezes every weight. Shorten `frozen`.")
+    return objective
+
+
+def optimiser_for(recipe: Recipe, objective: Objective) -> torch.optim.Optimizer:
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for name, x in objective.named_parameters():
+        factors = recipe.rate_factors.items()
+        factor = next((f for key, f in factors if fnmatch(name.removeprefix("model."), key)), 1.0)
+        matrix = x.ndim in (2, 4) and bool(re.fullmatch(MUON_WEIGHTS, name))
+        muon_rate = recipe.matrix_rate if matrix else None
+        group = {
+            "params": [],
+            "muon": bool(muon_rate),
+            "peak_rate": factor * (muon_rate or recipe.other_rate),
+            "weight_decay": recipe.weight_decay * matrix,
+        }
+        if x.requires_grad:
+            groups.setdefault((factor, matrix and x.shape), group)["params"].append(x)
+    return MuonAdamW(list(groups.values()), betas=(0.9, 0.98))

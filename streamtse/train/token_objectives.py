@@ -1,0 +1,107 @@
+"""The phases that train a generative model: teacher forcing, frozen-LM conditioning and DPO."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from streamtse.chunking import Chunking
+from streamtse.runtime.samples import Samples
+from streamtse.train.corpus import Corpus
+from streamtse.train.lessons import LESSONS, Lesson, Staged
+from streamtse.train.mixing import Batch
+from streamtse.train.objective import Objective, Terms, full_precision
+from streamtse.train.recipe import Preference
+
+
+def _surprise(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's negative log-likelihood, [rows, tokens]."""
+    return -logits.float().log_softmax(-1).gather(-1, tokens[..., None]).flatten(1)
+
+
+class TeacherForcing(Objective):
+    WEIGHTS: ClassVar = {"nll": 1.0, "regression": 1.0}
+
+    def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
+        super().__init__(model, weights)
+        self._lesson = LESSONS[model.config.family]
+        for name in self._lesson.FROZEN:
+            model.get_submodule(name).requires_grad_(False)
+
+    @torch.no_grad()
+    def begin(self, corpus: Corpus, batches: list[Batch], from_scratch: bool) -> None:
+        if from_scratch:
+            self._lesson.fit_untrained_codec(self.model, batches)
+
+    def _read(self, batch: Batch, chunking: Chunking) -> Lesson:
+        with torch.no_grad(), full_precision(batch.mixture):
+            return self._lesson(self.model, batch, chunking)
+
+    def _inputs(self, lesson: Lesson) -> Staged:
+        return lesson.tokens
+
+    def terms(self, batch: Batch, chunking: Chunking) -> Terms:
+        lesson = self._read(batch, chunking)
+        logits = lesson.logits(self.model, self._inputs(lesson))
+        pairs = [(x, lesson.tokens[stage]) for stage, x in logits.items()]
+        return lesson.other_terms(self.model, logits) | {
+            "nll": torch.stack([_surprise(*pair).mean() for pair in pairs]).sum(),
+            "accuracy": torch.stack([(x.argmax(-1) == y).float().mean() for x, y in pairs]).mean(),
+        }
+
+
+class _WithFrozenCopy(TeacherForcing):
+    def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
+        super().__init__(model, weights)
+        shared = [model.get_submodule(name) for name in self._lesson.FROZEN]
+        self.frozen = copy.deepcopy(model, {id(x): x for x in shared}).requires_grad_(False)
+
+
+class FrozenConditioning(_WithFrozenCopy):
+    """The inputs are the first model's own predictions, and the targets stay the true tokens."""
+
+    def _inputs(self, lesson: Lesson) -> Staged:
+        return {k: x.argmax(-1) for k, x in lesson.logits(self.frozen, lesson.tokens).items()}
+
+
+class DirectPreference(_WithFrozenCopy):
+    """Moves the last language model towards the draws that a scorer likes best."""
+
+    WEIGHTS: ClassVar = {"preference": 1.0}
+
+    def __init__(
+        self, model: Any, weights: Mapping[str, float], settings: Preference,
+        score: Callable[[Samples], float],
+    ) -> None:  # fmt: skip
+        super().__init__(model, weights)
+        self._settings, self._score, self._stage = settings, score, self._lesson.SPEAKING
+        model.requires_grad_(False).get_submodule(self._stage).requires_grad_(True)
+
+    def _logits(self, lesson: Lesson, model: Any, tokens: Tensor) -> Tensor:
+        return lesson.logits(model, {self._stage: tokens})[self._stage]
+
+    def _best_and_worst(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+        """Each frame is drawn on its own from the frozen model, given the true ones before it."""
+        logits = self._logits(lesson, self.frozen, lesson.tokens[self._stage])
+        likely, choices = logits.topk(min(self._settings.top_k, logits.shape[-1]))
+        ranks = torch.distributions.Categorical(logits=likely).sample((self._settings.candidates,))
+        candidates = torch.stack([choices.gather(-1, rank[..., None])[..., 0] for rank in ranks])
+        with full_precision(logits):
+            sounds = (lesson.audio(self.frozen, tokens).cpu().numpy() for tokens in candidates)
+            scores = torch.tensor([[self._score(row) for row in sound] for sound in sounds])
+        rows = torch.arange(scores.shape[1])
+        return candidates[scores.argmax(0), rows], candidates[scores.argmin(0), rows]
+
+    def terms(self, batch: Batch, chunking: Chunking) -> Terms:
+        lesson = self._read(batch, chunking)
+
+        def gained(tokens: Tensor) -> Tensor:
+            before, now = (self._logits(lesson, x, tokens) for x in (self.frozen, self.model))
+            return (_surprise(before, tokens) - _surprise(now, tokens)).sum(1)
+
+        best, worst = map(gained, self._best_and_worst(lesson))
+        margin = self._settings.beta * (best - worst)
+        return {"preference": -F.logsigmoid(margin).mean(), "margin": margin.mean()}

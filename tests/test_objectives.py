@@ -1,0 +1,112 @@
+"""Each way to train moves its own objective the right way."""
+
+import pytest
+import torch
+from support import export, tiny_model
+from training import TAPES
+
+from streamtse import Extractor, Voice
+from streamtse.chunking import Chunking
+from streamtse.export.recording import record
+from streamtse.model.checkpoint import save_checkpoint
+from streamtse.model.config import StackConfig
+from streamtse.runtime.chunk_loop import pad_reference
+from streamtse.train.corpus import Corpus
+from streamtse.train.filter_objective import FilterObjective
+from streamtse.train.lessons import LESSONS
+from streamtse.train.mixing import Mixer
+from streamtse.train.recipe import Preference, Shares
+from streamtse.train.token_objectives import DirectPreference, FrozenConditioning, TeacherForcing
+
+CORPUS = Corpus(TAPES, {}, torch.device("cpu"))
+CHUNKING = Chunking(240, 2)
+BATCH = Mixer(CORPUS, (0, 5), None).batch(0, 4, 2 * CHUNKING.samples, 63)
+FAMILIES = {"startse": tiny_model}
+
+
+def overfit(objective, steps, batch=BATCH, rate=1e-2):
+    """Return the first step's terms and the last's."""
+    learning = [x for x in objective.parameters() if x.requires_grad]
+    optimiser, history = torch.optim.Adam(learning, rate), []
+    for _ in range(steps):
+        torch.manual_seed(0)
+        loss, terms = objective(batch, CHUNKING)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        history.append(terms)
+    return history[0], history[-1]
+
+
+def fitted(model):
+    TeacherForcing(model, {}).begin(CORPUS, [BATCH], from_scratch=True)
+    return model
+
+
+@torch.no_grad()
+def lesson_of(model, batch=BATCH):
+    return LESSONS[model.config.family](model, batch, CHUNKING)
+
+
+def test_each_of_the_starters_terms_falls():
+    model = tiny_model(
+        codec="envelope", voice_vector=True, codec_width=32, mel_unit_db=20.0, refiner_width=2
+    )
+    shares = Shares(**dict.fromkeys(Shares.model_fields, 0.3))
+    batch = Mixer(CORPUS, (-5, 5), shares).batch(0, 4, 2 * CHUNKING.samples, 63)
+    objective = FilterObjective(model, {}, len(TAPES))
+    objective.begin(CORPUS, [batch], from_scratch=True)
+    first, last = overfit(objective, 25, batch)
+    assert [name for name in first if last[name] >= first[name]] == []
+
+
+def test_a_generative_model_overfits_and_its_bundle_gives_the_same_tokens(tmp_path):
+    model = tiny_model(mel_centre_db=-40.0, mel_unit_db=20.0, selm=StackConfig(64, 2, 64, 2))
+    voices = [Voice(TAPES[name]).samples[-94 * 256 :] for name in TAPES]
+    references, frames = zip(*(pad_reference(x, 94 * 256) for x in voices), strict=True)
+    reference = torch.stack([*map(torch.tensor, references)])
+    batch = BATCH._replace(reference=reference, reference_frames=torch.tensor(frames))
+    first, last = overfit(TeacherForcing(fitted(model), {}), 70, batch, 5e-3)
+    assert last["regression"] < first["regression"] / 2
+    save_checkpoint(model, tmp_path / "model.safetensors")
+    export(
+        "--model", tmp_path / "model.safetensors", "--chunk", 240, "--precision", "fp32",
+        "--gpu", "none", "-o", tmp_path / "bundle",
+    )  # fmt: skip
+    backend, wanted = Extractor(tmp_path / "bundle").backend, lesson_of(model, batch).tokens["selm"]
+    assert len(wanted.unique()) > 16
+    for mixture, tape, tokens in zip(batch.mixture, TAPES.values(), wanted, strict=True):
+        assert record(backend, mixture.numpy(), tape)["tokens"][0].tolist() == tokens.tolist()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_flc_teaches_a_model_to_recover_from_its_own_mistakes(family):
+    model = fitted(FAMILIES[family]())
+    first, taught = overfit(TeacherForcing(model, {}), 4)
+    assert taught["nll"] < first["nll"]
+    forced = TeacherForcing(model, {})(BATCH, CHUNKING)[1]
+    objective = FrozenConditioning(model, {})
+    before = {name: x.clone() for name, x in objective.frozen.state_dict().items()}
+    first, last = overfit(objective, 6)
+    assert last["nll"] < forced["nll"] < first["nll"]
+    torch.testing.assert_close(objective.frozen.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_dpo_moves_towards_what_its_scorer_likes(family, sign, monkeypatch):
+    model = fitted(FAMILIES[family]())
+    lesson = lesson_of(model)
+    # With tokens for sound, the scorer's taste can be read off the model's distribution.
+    monkeypatch.setattr(type(lesson), "audio", lambda _, __, tokens: tokens.float())
+
+    @torch.no_grad()
+    def expected_token():
+        logits = lesson_of(model).logits(model, lesson.tokens)[lesson.SPEAKING]
+        return (logits.softmax(-1) @ torch.arange(logits.shape[-1]).float()).mean()
+
+    before = expected_token()
+    first, last = overfit(DirectPreference(model, {}, Preference(), lambda x: sign * x.mean()), 5)
+    assert first["margin"] == pytest.approx(0, abs=1e-4)
+    assert last["margin"] > 0 and last["preference"] < first["preference"]
+    assert sign * (expected_token() - before) > 0
