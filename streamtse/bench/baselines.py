@@ -41,11 +41,15 @@ def time_baselines(
     card: Device | None,
     chunks: int,
     threads: int | None,
+    compiled: bool = False,
 ) -> dict[str, Timing]:
     torch.set_num_threads(thread_count(threads))
     device = torch_device(card)
     eager = TorchBackend(steps_for(copy.deepcopy(model).to(device), chunking))
     timings = {"PyTorch eager": time_backend(eager, chunks)}
+    if compiled:
+        optimised = TorchBackend(eager.steps, compiled=True)
+        timings["torch.compile"] = time_backend(optimised, chunks)
     if card and not eager.manifest.sizes:  # a CUDA graph needs fixed shapes
         with torch.cuda.device(device):
             captured = TorchBackend.tuned(model, chunking, device, kernels=False)

@@ -52,7 +52,7 @@ def in_process(extractor: Extractor) -> Target:
     return Target(connect, extractor.backend.manifest.chunking.chunk_ms, extractor.max_streams)
 
 
-def through_server(url: str) -> Target:
+def through_server(url: str, token: str | None = None) -> Target:
     import websockets
 
     from streamtse.serve.settings import TOKEN_VARIABLE
@@ -65,7 +65,7 @@ def through_server(url: str) -> Target:
     async def connect() -> AsyncIterator[Push]:
         address = url.rstrip("/").replace("http", "ws", 1) + "/v1/stream"
         async with websockets.connect(address, compression=None, proxy=None) as socket:
-            await socket.send(json.dumps({"token": os.environ.get(TOKEN_VARIABLE)}))
+            await socket.send(json.dumps({"token": token or os.environ.get(TOKEN_VARIABLE)}))
             await socket.send(voice)
             ready.update(reply := json.loads(await socket.recv()))
             if reply["type"] == "error":

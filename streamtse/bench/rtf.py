@@ -4,16 +4,23 @@ import dataclasses
 import platform
 import resource
 import sys
+import tempfile
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import cpuinfo
 from tabulate import tabulate
 
 from streamtse.bench.timing import OFFLINE_MS, Timing, time_backend
 from streamtse.runtime.backends.base import Backend
+from streamtse.runtime.backends.choice import load_backend
 from streamtse.runtime.cuda.backend import CudaBackend
 from streamtse.runtime.cuda.device import Device
+from streamtse.runtime.manifest import Manifest
+
+if TYPE_CHECKING:
+    from streamtse.bench.floors import Floors
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Benchmark:
     peak_memory_mb: float | None
     runtime: Timing
     baselines: dict[str, Timing]
+    floors: "Floors | None" = None
 
     def speedups(self) -> dict[str, float]:
         return {name: timing.rtf / self.runtime.rtf for name, timing in self.baselines.items()}
@@ -49,8 +57,18 @@ class Benchmark:
             }
             for timing in timings.values()
         ]
-        rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-        align = ["left"] + ["right"] * len(timings)
+        headers, ceilings = ["", *timings], []
+        if floors := self.floors:
+            least = {f"{stage}, ms": f"{ms:.2f}" for stage, ms in floors.ms.items()}
+            rtf = sum(floors.ms.values()) / (self.chunk_ms or OFFLINE_MS)
+            columns.insert(1, least | {"RTF": f"{rtf:.4f}"})
+            headers.insert(2, "its floor")
+            ceilings.append(
+                f"Floors are at {floors.gigabytes_per_second:.0f} GB/s and "
+                f"{floors.gigamacs_per_second:.0f} G multiply-adds/s, as PyTorch reaches here"
+            )
+        rows = [[label, *(column.get(label, "") for column in columns)] for label in columns[0]]
+        align = ["left"] + ["right"] * len(columns)
         timed = (
             f"{self.chunk_ms} ms chunks, {self.context_seconds:g} s context; {self.chunks} chunks "
             "timed with the context full"
@@ -63,8 +81,9 @@ class Benchmark:
             f"Hardware: {self.hardware}",
             *(f"{name}: {timing.backend}" for name, timing in timings.items()),
             "",
-            tabulate(rows, ["", *timings], disable_numparse=True, colalign=align),
+            tabulate(rows, headers, disable_numparse=True, colalign=align),
             "",
+            *ceilings,
             *([f"Peak host memory: {self.peak_memory_mb:.0f} MB"] if self.peak_memory_mb else []),
             *(f"{ratio:.2f}x {name}" for name, ratio in self.speedups().items()),
         ])  # fmt: skip
@@ -76,6 +95,7 @@ class Method:
     paced: bool
     threads: int | None
     baseline: bool
+    all_baselines: bool = False
 
     def count(self, offline: bool) -> int:
         return self.chunks or (5 if offline else 100)
@@ -89,17 +109,32 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes *= 1 if sys.platform == "darwin" else 1024
     card = backend.device if isinstance(backend, CudaBackend) else None
-    baselines = {}
+    baselines, floors = {}, None
     if method.baseline:
         from streamtse.bench.baselines import time_baselines
+        from streamtse.bench.floors import stage_floors
         from streamtse.export.source import source_model
 
         source = source_model(manifest, model)
-        baselines = time_baselines(source, manifest.cut, card, count, method.threads)
+        options = card, count, method.threads, method.all_baselines
+        baselines = time_baselines(source, manifest.cut, *options)
+        floors = None if manifest.gpu else stage_floors(source, manifest)
+    if method.all_baselines and not card:
+        baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, count, method)
     return Benchmark(
         manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
-        count, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines,
+        count, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines, floors,
     )  # fmt: skip
+
+
+def _time_fp32(model: str, like: Manifest, count: int, method: Method) -> Timing:
+    from streamtse.export.bundle import export_bundle
+    from streamtse.export.target import Target
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, target = Path(scratch, "bundle"), Target(precision="fp32")
+        export_bundle(model, folder, like.chunk_ms, target, lambda _: None, like.context_seconds)
+        return time_backend(load_backend(folder, "cpu", method.threads), count)
 
 
 def benchmark_without_engines(model: str, chunk_ms: int | None, method: Method) -> Benchmark:
@@ -122,5 +157,5 @@ def _hardware(card: Device | None) -> str:
     if card:
         return f"{card.name} ({card.architecture})"
     info = cpuinfo.get_cpu_info()
-    flags = [flag for flag in info.get("flags", []) if flag == "avx2" or "vnni" in flag]
+    flags = [flag for flag in ("avx2", "avx_vnni", "avx512_vnni") if flag in info.get("flags", [])]
     return ", ".join([info.get("brand_raw", platform.machine()), f"{info['count']} CPUs", *flags])

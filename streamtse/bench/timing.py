@@ -12,7 +12,7 @@ from tqdm import tqdm
 from streamtse.calibration.voices import synthetic_case
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.runtime.backends.base import Backend, Workspace
-from streamtse.runtime.backends.observed import ObservedBackend
+from streamtse.runtime.backends.observed import ObservedBackend, Observer
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.voice import KEPT_SECONDS, Voice
 
@@ -34,16 +34,42 @@ class Timing:
     stages_ms: dict[str, float]  # for each chunk, from a separate pass
 
 
-def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
-    """`paced` hands each chunk over when it would arrive live, and counts time from then.
+class _Feed:
+    """A synthetic mixture, chunk by chunk, with the context already full.
 
-    Offline, a chunk is a whole recording, and its time includes enrolment.
+    Offline, a chunk is a whole recording, and is enrolled afresh.
     """
-    manifest = backend.manifest
-    chunk_ms = manifest.chunk_ms or OFFLINE_MS
-    mixture, reference = synthetic_case(DISTINCT_CHUNKS * chunk_ms * SAMPLE_RATE // 1000, seed=1)
-    reference = np.resize(reference, KEPT_SECONDS * SAMPLE_RATE)
-    packet = itertools.cycle(mixture.reshape(DISTINCT_CHUNKS, -1))
+
+    def __init__(self, backend: Backend, warm_offline: bool = True) -> None:
+        manifest, self.backend = backend.manifest, ObservedBackend(backend)
+        self.chunk_ms = manifest.chunk_ms or OFFLINE_MS
+        samples = DISTINCT_CHUNKS * self.chunk_ms * SAMPLE_RATE // 1000
+        mixture, reference = synthetic_case(samples, seed=1)
+        self._reference = np.resize(reference, KEPT_SECONDS * SAMPLE_RATE)
+        self._chunks = itertools.cycle(mixture.reshape(DISTINCT_CHUNKS, -1))
+        self._extractor = Extractor.from_backend(self.backend)
+        self._stream = self._extractor.open(self.enroll()) if manifest.chunk_ms else None
+        for _ in range(manifest.chunking.blocks + 1 if manifest.chunk_ms else warm_offline):
+            self.push()
+
+    def enroll(self) -> Voice:
+        return self._extractor.enroll(self._reference)
+
+    def push(self) -> None:
+        if self._stream:
+            self._stream.push(next(self._chunks))
+        else:
+            self._extractor.extract(next(self._chunks), Voice(self._reference))
+
+
+def observe_one_chunk(backend: Backend, observer: Observer) -> None:
+    feed = _Feed(backend, warm_offline=False)
+    feed.backend.observer = observer
+    feed.push()
+
+
+def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
+    """`paced` hands each chunk over when it would arrive live, and counts time from then."""
     stages: Counter[str] = Counter()
 
     def time_stage(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
@@ -51,32 +77,22 @@ def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
         run()
         stages[graph] += time.perf_counter_ns() - began
 
-    observed = ObservedBackend(backend)
-    extractor, enrolments, seconds = Extractor.from_backend(observed), [], []
+    feed, enrolments, seconds = _Feed(backend), [], []
+    chunk_ms, staged = feed.chunk_ms, STAGE_CHUNKS if backend.manifest.chunk_ms else 1
     for _ in range(ENROLMENTS):
         began = time.perf_counter()
-        voice = extractor.enroll(reference)
+        feed.enroll()
         enrolments.append(time.perf_counter() - began)
-    if manifest.chunk_ms:
-        push, warm_up, staged = (
-            extractor.open(voice).push,
-            manifest.chunking.blocks + 1,
-            STAGE_CHUNKS,
-        )
-    else:
-        push, warm_up, staged = (lambda x: extractor.extract(x, Voice(reference))), 1, 1  # type: ignore[assignment]
-    for _ in range(warm_up):
-        push(next(packet))
     start = time.perf_counter()
     for index in tqdm(range(1, chunks + 1), "Timing", unit="chunk", disable=None, leave=False):
         began = start + index * chunk_ms / 1000 if paced else time.perf_counter()
         if paced:
             time.sleep(max(began - time.perf_counter(), 0))
-        push(next(packet))
+        feed.push()
         seconds.append(time.perf_counter() - began)
-    observed.observer = time_stage
+    feed.backend.observer = time_stage
     for _ in range(staged):
-        push(next(packet))
+        feed.push()
     ms = 1000 * np.array(seconds)
     return Timing(
         backend=backend.description,

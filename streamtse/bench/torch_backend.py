@@ -30,14 +30,20 @@ class TorchBackend:
 
     workers = 1
 
-    def __init__(self, steps: Steps, precision: str = "fp32", replays: bool = False) -> None:
+    def __init__(
+        self, steps: Steps, precision: str = "fp32", replays: bool = False, compiled: bool = False
+    ) -> None:
         self.steps, self.replays, self.device = steps, replays, steps.model.task.device
         self.kernels: tuple[KernelRunner, Device] | None = None
         self.manifest = dataclasses.replace(describe(steps)[0], precision=precision)
+        self.graphs = {name: getattr(steps, name) for name in self.manifest.graphs}
+        if compiled:  # enrolment is not timed with the chunks, and would double the wait
+            for name in self.manifest.stream_graphs:
+                self.graphs[name] = torch.compile(self.graphs[name], options={"freezing": True})
         where = on_the_cpu(torch.get_num_threads())
         if self.device.type == "cuda":
             where = f"on {torch.cuda.get_device_name(self.device)}"
-        mode = "CUDA graph replay" if replays else "eager"
+        mode = "CUDA graph replay" if replays else "compiled" if compiled else "eager"
         self.description = f"PyTorch {torch.__version__} {mode}, {precision.upper()}, {where}"
 
     @classmethod
@@ -139,7 +145,7 @@ class TorchWorkspace:
                 with resources.current():
                     bound.launch(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
                 continue
-            for name, value in getattr(self._backend.steps, graph)(self._tensors).items():
+            for name, value in self._backend.graphs[graph](self._tensors).items():
                 buffer = self._tensors[name + START * self._enrolling]
                 if value is not buffer:  # a cache is already in place
                     buffer.copy_(value)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,8 +46,10 @@ def narrowable_layers(model: Network) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def audit(
-    model: Network, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool
-) -> dict[str, LayerAudit]:
+    model: Network, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool,
+    exact_inputs: Collection[str] = (),
+) -> dict[str, LayerAudit]:  # fmt: skip
+    """The layers in `exact_inputs` narrow only their weights."""
     if isinstance(chunking, Offline):
         chunking = Chunking(CLIP_MS // 2, CLIP_MS / 1000)
     config, chunks = model.config, max(CLIP_MS // chunking.chunk_ms, 2)
@@ -60,7 +62,8 @@ def audit(
     audits = {name: LayerAudit() for name in layers}
     hooks = []
     for name, layer in layers.items():
-        hooks.append(layer.register_forward_hook(partial(_measure, audits[name], on_gpu, int8)))
+        measure = partial(_measure, audits[name], on_gpu, int8, name in exact_inputs)
+        hooks.append(layer.register_forward_hook(measure))
         attention = model.get_submodule(name.rpartition(".")[0])
         if isinstance(attention, Attention) and layer is attention.query_key_value:
             hooks.append(
@@ -80,8 +83,9 @@ def audit(
 
 
 def _measure(
-    found: LayerAudit, on_gpu: bool, int8: bool, layer: nn.Module, inputs: Any, output: Any
-) -> None:
+    found: LayerAudit, on_gpu: bool, int8: bool, exact: bool, layer: nn.Module, inputs: Any,
+    output: Any,
+) -> None:  # fmt: skip
     x, y = inputs[0], _first(output)
     found.input_peak = max(found.input_peak, _peak(x))
     found.peak = max(found.peak, found.input_peak, _peak(y))
@@ -99,8 +103,8 @@ def _measure(
             2 * found.input_peak if on_gpu else float(x.max().clamp(min=0) - x.min().clamp(max=0))
         )
         step = span / (2 * SYMMETRIC_LIMIT) + SMALLEST_SCALE
-        weights = partial(_as_int8, layer, SYMMETRIC_LIMIT if on_gpu else STORED_LIMIT)
-        rounded = _run_rounded(layer, weights, (x / step).round() * step)
+        weights = partial(_as_int8, layer, SYMMETRIC_LIMIT if on_gpu or exact else STORED_LIMIT)
+        rounded = _run_rounded(layer, weights, x if exact else (x / step).round() * step)
         found.int8_error = max(found.int8_error, _error(rounded, y))
 
 

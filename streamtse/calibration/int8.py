@@ -10,6 +10,7 @@ SMALLEST_SCALE = 1e-7  # so that all zeros divide
 
 
 def quantise(x: Tensor, dim: int, limit: int = STORED_LIMIT) -> tuple[Tensor, Tensor]:
-    """Return bytes and scales whose product is `x`, with one scale for each run along `dim`."""
+    """Return integers and scales whose product is `x`, with one scale for each run along `dim`."""
     scale = x.abs().amax(dim, keepdim=True) / limit + SMALLEST_SCALE
-    return (x / scale).round().char(), scale
+    whole = (x / scale).round()
+    return whole.char() if limit <= SYMMETRIC_LIMIT else whole.short(), scale

@@ -10,6 +10,8 @@ from torch import nn
 from streamtse.calibration.audit import LayerAudit, audit, narrowable_layers
 from streamtse.chunking import Chunking, Offline
 from streamtse.model.network import Network
+from streamtse.model.seanet import SeanetDecoder
+from streamtse.model.stack import Stack
 
 # FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
 MAX_FP16_PEAK = 8_192
@@ -19,6 +21,8 @@ MAX_FP16_ERROR = 2e-3
 MAX_INT8_ERROR = 2.5e-2
 # Below this many weights, a convolution in INT8 adds error and saves almost no time.
 MIN_INT8_CONV_WEIGHTS = 90_000
+# Smaller stacks take too little time to be worth loading Numba for.
+MIN_FUSED_WEIGHTS = 1_000_000
 
 
 @dataclass
@@ -26,6 +30,10 @@ class Plan:
     audits: dict[str, LayerAudit] = field(default_factory=dict)
     formats: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # for each layer that was kept wider
+    fused: list[str] = field(default_factory=list)  # modules that the CPU's kernels run
+
+    def in_a_kernel(self, layer: str) -> bool:
+        return layer.startswith(tuple(f"{name}.layers." for name in self.fused))
 
     def wider_layers(self) -> dict[str, str]:
         return {name: self.formats[name] for name in self.reasons}
@@ -53,10 +61,12 @@ def calibrate(
 ) -> Plan:
     if precision == "fp32":
         return Plan()
-    plan = Plan(audit(model, chunking, speech, on_gpu, int8=precision == "int8"))
+    plan = Plan(fused=[] if on_gpu else _fusable(model))
+    exact = set(filter(plan.in_a_kernel, narrowable_layers(model)))
+    plan.audits = audit(model, chunking, speech, on_gpu, precision == "int8", exact)
     for name, layer in narrowable_layers(model).items():
         found = plan.audits[name]
-        plan.formats[name] = "fp16" if on_gpu else "fp32"
+        plan.formats[name] = "fp16" if on_gpu else "int16" if name in exact else "fp32"
         if on_gpu and (fault := _fp16_fault(found)):
             plan.formats[name], plan.reasons[name] = "fp32", fault
         elif precision == "int8" and _gains_from_int8(name, layer, on_gpu):
@@ -65,6 +75,15 @@ def calibrate(
             else:
                 plan.reasons[name] = f"INT8 changes its output by {found.int8_error:.1%}"
     return plan
+
+
+def _fusable(model: Network) -> list[str]:
+    modules = dict(model.named_modules())
+    stacks = {name: x for name, x in modules.items() if isinstance(x, Stack)}
+    weights = sum(x.numel() for stack in stacks.values() for x in stack.parameters())
+    if weights < MIN_FUSED_WEIGHTS or any(x.config.conv_kernel for x in stacks.values()):
+        return []
+    return [*stacks, *(name for name, x in modules.items() if isinstance(x, SeanetDecoder))]
 
 
 def _fp16_fault(found: LayerAudit) -> str | None:

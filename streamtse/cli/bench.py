@@ -25,13 +25,14 @@ if TYPE_CHECKING:
     type=click.IntRange(1, 1_000_000),
     help="Chunks to time.  [default: 100, or 5 recordings offline]",
 )
-@click.option("--offline", is_flag=True, help="Time whole recordings of LauraTSE.")
+@click.option("--offline", is_flag=True, help="Time whole recordings of LauraTSE or GenTSE.")
 @click.option("--paced", is_flag=True, help="Feed chunks at real time, not back to back.")
 @click.option(
     "--streams", is_flag=True, help="Find the most live streams that keep their deadlines."
 )
 @click.option("--url", help="With --streams, load a running `streamtse serve` instead.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
+@click.option("--all-baselines", is_flag=True, help="Add torch.compile and an FP32 ONNX bundle.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
 @json_option
 @click.option("--compare", is_flag=True, help="Set saved RESULTS beside the paper's.")
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 def bench_rtf(
     results: tuple[Path, ...], bundle: Path | None, model: str | None, sizes: tuple[int, ...],
     count: int | None, offline: bool, paced: bool, baseline: bool, no_engines: bool,
+    all_baselines: bool,
     json_file: Path | None, streams: bool, url: str | None, compare: bool, plot: Path, device: str,
     threads: int | None,
 ) -> None:  # fmt: skip
@@ -61,6 +63,10 @@ def bench_rtf(
             raise SettingError("--streams takes one of --url, --bundle, or --model with a --chunk.")
         save_json(_capacity(bundle, model, sizes, url, count, device, threads), json_file)
         return
+    if all_baselines and (no_engines or not baseline):
+        raise SettingError(
+            "--all-baselines adds to a bundle's baseline. Leave out the --no-option."
+        )
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
             'The baseline needs torch. Add --no-baseline, or pip install ".[export]".'
@@ -70,7 +76,7 @@ def bench_rtf(
     from streamtse.bench.rtf import Method
     from streamtse.isolation import isolated
 
-    method, runs = Method(count, paced, threads, baseline), []
+    method, runs = Method(count, paced, threads, baseline, all_baselines), []
     for size in sizes or [None if offline else 560]:
         job = (bundle, model, size, device, no_engines, method)
         # In a sweep, each run has a process of its own, so that its peak memory is its own.

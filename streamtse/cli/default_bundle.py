@@ -58,7 +58,7 @@ def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> N
 def _fingerprint() -> str:
     """Changes with the weights and with any code that shapes a bundle."""
     package, digest = Path(streamtse.__file__).parent, hashlib.sha256()
-    for folder in ("data", "model", "export", "calibration", "kernels"):
+    for folder in ("data", "model", "export", "calibration", "kernels", "runtime/fused"):
         for path in sorted((package / folder).glob("*.*")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

@@ -10,15 +10,17 @@ from tqdm import tqdm
 from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking, Offline, Stretch
 from streamtse.export.engine_builder import choose_library
+from streamtse.export.fused_operators import write_weights
 from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
 from streamtse.export.interface import describe
 from streamtse.export.lowering import lower
 from streamtse.export.parity import compare
+from streamtse.export.pieces import cut, cut_step, has_kernels
 from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
-from streamtse.kernels import cpu_step, selm_step
+from streamtse.kernels import selm_step
 from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.config import PRESETS
 from streamtse.model.hub import LICENCE
@@ -75,15 +77,18 @@ def _write_graphs(
 ) -> Manifest:
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
-    weights, batched, fused_step = WeightsFile(folder), {}, None
-    if not target.gpu and cpu_step.supports(model, plan.formats):
-        fused_step = cpu_step.write_fused_step(model, steps, folder)
+    weights, batched, pieces = WeightsFile(folder), {}, {}
 
     def save(graph: str, name: str, slots: dict[str, Any], sizes: dict[str, int]) -> None:
-        inputs = {k: slots.get(k, manifest.tensors[k]) for k in manifest.graphs[graph].inputs}
-        weights.save(
-            trace(getattr(steps, graph), inputs, outputs[graph], target.opset, sizes), name
-        )
+        spec = manifest.graphs[graph]
+        inputs = {k: slots.get(k, manifest.tensors[k]) for k in spec.inputs}
+        traced = trace(getattr(steps, graph), inputs, outputs[graph], target.opset, sizes)
+        if not has_kernels(traced):
+            weights.save(traced, name)
+        elif graph.endswith("_step"):
+            pieces[graph] = cut_step(traced, name, weights.save)
+        else:
+            pieces[graph] = cut(traced, name, spec.in_place, weights.save)
 
     # On the CPU only the step gains from a batch, as it is bound by reading the weights.
     single = {
@@ -92,10 +97,8 @@ def _write_graphs(
     }
     for graph in (bar := tqdm(manifest.graphs, "Exporting", unit="graph", disable=None)):
         bar.set_postfix_str(graph)
-        if fused_step and graph == "selm_step":
-            continue
         save(graph, graph, {} if target.gpu else single, manifest.sizes_at(2))
-    if manifest.slots > 1 and not target.gpu:
+    if manifest.slots > 1 and not (target.gpu or pieces):
         batched["selm_step"] = "selm_step_batch"
         few = {k: dataclasses.replace(x, stretch=Stretch(0, "slots")) for k, x in single.items()}
         save("selm_step", batched["selm_step"], few, {"slots": CPU_SLOTS})
@@ -110,7 +113,7 @@ def _write_graphs(
         opset=target.opset,
         max_streams=target.max_streams,
         batched=batched,
-        fused_step=fused_step,
+        fused=write_weights(model, steps, plan.formats, pieces, folder) if pieces else None,
         wider_layers=plan.wider_layers(),
         kernels=kernels,
     ).write(folder)

@@ -10,12 +10,13 @@ from streamtse.calibration.plan import Plan
 from streamtse.chunking import Chunking, Offline
 from streamtse.export import gpu_operators as gpu
 from streamtse.export import int8_operators as int8
+from streamtse.export.fused_operators import FusedSeanet, FusedStack, RecordCache
 from streamtse.export.operators import Elu, FusedLstm, InPlaceAttention, LoweredLstm, TimeNorm, swap
 from streamtse.export.target import IN_PLACE_OPSET, Target
 from streamtse.model.families import steps_for
 from streamtse.model.network import Network
 from streamtse.model.ring import CachedAttention
-from streamtse.model.stack import Attention
+from streamtse.model.stack import Attention, Stack
 from streamtse.model.steps import Steps
 
 
@@ -29,6 +30,7 @@ def lower(model: Network, chunking: Chunking | Offline, target: Target, plan: Pl
     else:
         model = _narrowed_for_cpu(model, plan)
         attention = int8.Int8Attention if target.precision == "int8" else InPlaceAttention
+        attention = RecordCache if plan.fused else attention
     swap(model, nn.ELU, lambda _: Elu())
     return steps_for(model, chunking, attention)
 
@@ -58,7 +60,7 @@ def narrowed_for_gpu(
 def _narrowed_for_cpu(model: Network, plan: Plan) -> Network:
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in narrowable_layers(model).items():
-        quantised = plan.formats.get(name) == "int8"
+        quantised = plan.formats.get(name) == "int8" and not plan.in_a_kernel(name)
         if isinstance(layer, nn.LSTM):
             layer = LoweredLstm(layer, int8.Int8Lstm if quantised else FusedLstm)
         elif quantised and isinstance(layer, nn.Linear):
@@ -69,4 +71,7 @@ def _narrowed_for_cpu(model: Network, plan: Plan) -> Network:
             layer = int8.Int8Upsample(layer)
         model.set_submodule(name, layer)
     swap(model, nn.GroupNorm, TimeNorm)
+    for name in plan.fused:
+        x = model.get_submodule(name)
+        model.set_submodule(name, FusedStack(name, x) if isinstance(x, Stack) else FusedSeanet())
     return model

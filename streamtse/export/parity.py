@@ -14,6 +14,7 @@ from torch import Tensor
 
 from streamtse.calibration.voices import synthetic_case
 from streamtse.chunking import CODEC_HOP, MEL_HOP
+from streamtse.export.fused_operators import stored_values
 from streamtse.export.recording import (
     EXPECTED,
     Recording,
@@ -111,8 +112,10 @@ def _decoded(model: Network, manifest: Manifest, latents: Tensor, mixture: Tenso
 def _enrolment_error(found: Recording, expected: Enrolment) -> float:
     errors = []
     for name, prefix in (("selm", expected.selm), ("arlm", expected.arlm)):
-        real = np.s_[:, :, -int(prefix.length) :]
         for layer, (_, value) in enumerate(prefix.layers):
-            ours = found[f"{name}.{layer}.value.start"]
+            real = np.s_[:, :, value.shape[2] - int(prefix.length) : value.shape[2]]
+            ours = found.get(f"{name}.{layer}.value.start")
+            if ours is None:
+                ours = stored_values(found[f"{name}.{layer}.records.start"], value.shape[3])
             errors.append(relative_error(ours[real], value.numpy()[real]))
     return float(np.max(errors))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
-from streamtse.model.config import TOKENS_PER_FRAME
 from streamtse.model.network import Network
 from streamtse.model.stack import Attention
 from streamtse.model.startse import SELM_PADDING, StarTSE
@@ -29,20 +28,13 @@ def supports(model: Network, formats: dict[str, str]) -> bool:
     return isinstance(model, StarTSE) and kinds == {"fp16"} and not model.config.selm.conv_kernel
 
 
-def embedding_constants(model: Network) -> tuple[Tensor, Tensor, Tensor]:
-    """The codebooks through the input layer, and its norm's gain and shift with the scale in."""
-    selm, scale = model.selm, math.sqrt(model.config.selm.width)
-    projected = model.codebooks.entries[:TOKENS_PER_FRAME] @ selm.input.weight.T
-    projected = projected + selm.input.bias / TOKENS_PER_FRAME
-    return projected, selm.input_norm.weight * scale, selm.input_norm.bias * scale
-
-
 @torch.no_grad()
 def write_selm_step(model: StarTSE, chunking: Chunking, folder: Path) -> KernelStep:
     """Save the constants in `folder`, and return the launches, not yet compiled."""
     writer, selm, size = _Writer(model, chunking), model.selm, model.config.codebook_size
+    embedding = selm.embedding_constants(model.vocabularies()["selm"])
     writer.launch(
-        "embed", [1, 1], ["tokens", "frame", *embedding_constants(model), "residual"],
+        "embed", [1, 1], ["tokens", "frame", *embedding, "residual"],
         SIZE=size, **_spanned(WIDTH=selm.config.width), EPS=selm.input_norm.eps,
     )  # fmt: skip
     for index, layer in enumerate(selm.each_layer()):

@@ -122,7 +122,9 @@ class LauraSteps(Steps):
         return {"logits": logits, "length": length, **drawn, **memory.updates, **tables}
 
     def _step_tables(self, state: State) -> Tensors:
-        return step_tables(self.selm_ring, state["selm.0.value"].shape[2])
+        ring = self.selm_ring
+        rows = state["selm.0.value"].shape[2] if "rows" in self.sizes else ring.layout.capacity
+        return step_tables(ring, rows)
 
     def selm_step(self, state: State) -> Tensors:
         model, frame, tokens = self.model, state["frame"], state["tokens"]
@@ -133,8 +135,7 @@ class LauraSteps(Steps):
         end = torch.arange(logits.shape[3], device=x.device) == model.config.codebook_size
         barred = torch.where(end & (state["may_end"][:, None, None, None] == 0), HIDDEN, 0.0)
         drawn = self._draw(state, logits + barred, frame, tokens)
-        length = state["length"] + 1
-        return {"logits": model.token_logits(output), "length": length, **drawn, **memory.updates}
+        return {"logits": model.token_logits(output), **drawn, **memory.updates}
 
     def arlm(self, state: State) -> Tensors:
         joined = self.model.joined(state["reference"], state["context"])

@@ -1,6 +1,6 @@
 """Who attends to whom, and at what distance. Training and the ring cache share this rule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,10 @@ class Layout:
         """Every query-minus-key distance that can be visible."""
         return range(0 if self.causal else 1 - self.block, self.capacity)
 
+    @property
+    def seen(self) -> int:
+        return 0 if self.causal else self.block
+
     def places(self, count: int, device: torch.device) -> Places:
         """The first `count` places of a stream."""
         index = torch.arange(count, device=device)[None]
@@ -80,3 +84,19 @@ class Layout:
             mask = torch.cat([prefix_mask.expand(rows), mask.expand(rows)], 2)
         index = (distance - self.distances.start).clamp(0, len(self.distances) - 1)
         return View(index[:, None], mask[:, None])
+
+
+class Sight(NamedTuple):
+    """A pass's view in a few numbers, each one or [slots], for kernels that need no mask."""
+
+    layout: Layout
+    chunk: Tensor | int
+    offset: Tensor | int  # of its first place, in its block
+    prefix_length: Tensor | int
+    padding: Tensor | int
+    seen: int  # places at the front of the block that all of its queries see
+
+    @property
+    def distances(self) -> range:
+        causal = isinstance(self.seen, int) and not self.seen
+        return replace(self.layout, causal=causal).distances

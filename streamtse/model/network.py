@@ -30,6 +30,10 @@ class Network(nn.Module):
         self.arlm = Stack(config.arlm, dimension, dimension)
         self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
 
+    def vocabularies(self) -> dict[str, Tensor]:
+        """For each language model, the vectors [books, size, any] whose sum is a frame's input."""
+        return {"selm": self.codebooks.entries[:TOKENS_PER_FRAME]}
+
     def token_logits(self, selm_output: Tensor, with_end: bool = False) -> Tensor:
         logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))
         return logits if with_end else logits[..., :-1]

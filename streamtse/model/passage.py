@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from streamtse.model.layout import HIDDEN, View
+from streamtse.model.layout import HIDDEN, Sight, View
 from streamtse.model.ring import CachePass, Ring, Tensors
 from streamtse.model.stack import EVERY, Attention, Heads
 
@@ -23,6 +23,8 @@ class Passage(CachePass):
     ) -> None:  # fmt: skip
         super().__init__(ring, state or {}, torch.zeros(1, dtype=torch.int64, device=x.device))
         self._count, self._causal_from = x.shape[1], causal_from
+        seen = self._count if causal_from is None else causal_from
+        self.sight = Sight(ring.layout, 0, 0, 0, 0, seen)
         self._borders = [self._count * part // parts for part in range(parts + 1)]
         self._views = [self._view(*ends) for ends in itertools.pairwise(self._borders)]
 
@@ -62,13 +64,16 @@ def step_tables(ring: Ring, rows: int) -> Tensors:
 
 
 class NextPlace(CachePass):
-    """A pass over the one place after the `length` that the caches hold."""
+    """A pass over the place of the last frame drawn. The prefill left `length` places."""
 
     def __init__(
         self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]
     ) -> None:
-        super().__init__(ring, state, state["length"])
-        rows = torch.arange(state[f"{ring.name}.0.value"].shape[2], device=self._start.device)
+        super().__init__(ring, state, state["length"] + (state["frame"] - 1).clamp(min=0))
+        self.sight = Sight(ring.layout, 0, self._start, 0, 0, 0)
+        fixed = ring.layers[0].fixed_rows
+        count = ring.layout.capacity if fixed else state[f"{ring.name}.0.value"].shape[2]
+        rows = torch.arange(count, device=self._start.device)
         distance = self._start[:, None, None, None] - rows
         self._view = View(distance.clamp(min=0), torch.where(distance >= 0, 0.0, HIDDEN))
         self._tables = tables

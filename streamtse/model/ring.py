@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from streamtse.model.layout import Layout, Places, View
+from streamtse.model.layout import Layout, Places, Sight, View
 from streamtse.model.stack import EVERY, Attention, Heads, Stack, relative_attention
 
 Tensors = dict[str, Tensor]
@@ -61,6 +61,7 @@ class Ring(nn.Module):
         self.dtypes = [layer.attention.dtype for layer in stack.each_layer()]
         self.layers = [attention(layer.attention, layout.distances) for layer in stack.each_layer()]
         self.registered = nn.ModuleList(self.layers)
+        self.cache_names = list(self.caches(1))
 
     def span(self, least: int, end: int) -> slice:
         """Where these distances are in the tables, with one more that hidden keys may look up."""
@@ -105,6 +106,12 @@ class CachePass:
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         raise NotImplementedError("Only a ring keeps a convolution's history.")
 
+    def keep_caches(self) -> bool:
+        """For a kernel that writes them itself: name the caches as updated, if there are any."""
+        if self._state:
+            self.updates |= {name: self._state[name] for name in self._ring.cache_names}
+        return bool(self._state)
+
     def _store(self, layer: int, packed: Tensors) -> Tensors:
         cached, cache = self._ring.layers[layer], {}
         for part, new in packed.items():
@@ -132,6 +139,8 @@ class RingPass(CachePass):
         prefix_length = state["prefix_length"] if layout.prefix else None
         super().__init__(ring, state, layout.prefix + chunk % layout.blocks * layout.block + offset)
         self._view = layout.view(queries, layout.ring_places(chunk), prefix_length, padding)
+        length = 0 if prefix_length is None else prefix_length
+        self.sight = Sight(layout, chunk, offset, length, padding, layout.seen)
         self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
 
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:

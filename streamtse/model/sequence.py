@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from streamtse.model.layout import Layout
+from streamtse.model.layout import Layout, Sight
 from streamtse.model.stack import Attention, Heads, relative_attention
 
 
@@ -31,6 +31,7 @@ class WholeSequence:
         self._view = layout.view(places, places, prefix.length if prefix else None, padding)
         self.layers: list[tuple[Tensor, Tensor]] = []
         self._layout, self._prefix = layout, prefix
+        self.sight = Sight(layout, 0, 0, prefix.length if prefix else 0, padding, layout.seen)
         self._present = (torch.arange(x.shape[1], device=x.device)[None] >= padding)[:, :, None]
 
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:

@@ -138,10 +138,18 @@ class Stack(nn.Module):
     def each_layer(self) -> list[Layer]:
         return cast(list[Layer], list(self.layers))
 
+    def embed(self, x: Tensor) -> Tensor:
+        return self.input_activation(self.input_norm(self.input(x))) * math.sqrt(self.config.width)
+
+    def embedding_constants(self, entries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For kernels: [books, size, any] through the input layer, and its norm with the scale."""
+        norm, scale = self.input_norm, math.sqrt(self.config.width)
+        projected = entries @ self.input.weight.T + self.input.bias / len(entries)
+        return projected, norm.weight * scale, norm.bias * scale
+
     def forward(self, x: Tensor, memory: Memory, keep: slice = EVERY) -> Tensor:
         """Map [slots, places, inputs] to the outputs at the places in `keep`, in FP32."""
-        x = self.input_activation(self.input_norm(self.input(x)))
-        x = x * math.sqrt(self.config.width)
+        x = self.embed(x)
         for index, layer in enumerate(self.layers):
             x = layer(x, memory, index, keep if index == len(self.layers) - 1 else EVERY)
         return self.output(self.output_norm(x)).float()

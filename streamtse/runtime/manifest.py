@@ -17,7 +17,7 @@ from streamtse.errors import BundleError, SettingError
 from streamtse.files import sha256
 
 FORMAT_VERSION = 1
-MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused_step.npz"
+MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused.bin"
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
 MOST_STREAMS = 16_384
@@ -84,6 +84,16 @@ class KernelStep:
 
 
 @dataclass(frozen=True)
+class Fused:
+    """What the CPU's fused kernels run, and where their weights are in FUSED_WEIGHTS."""
+
+    pieces: dict[str, list[dict[str, Any]]]  # graph -> the ONNX graphs and kernels that make it up
+    stacks: dict[str, dict[str, Any]]
+    convolutions: list[dict[str, int]]  # of the codec's decoder
+    lstm: list[int]
+
+
+@dataclass(frozen=True)
 class Manifest:
     model: str
     weights_sha256: str
@@ -112,8 +122,7 @@ class Manifest:
     wider_layers: dict[str, str] = field(default_factory=dict)
     engines: EngineBuild | None = None
     kernels: KernelStep | None = None
-    # The SELM ring's layout, if the CPU's fused kernel stands in for `selm_step`.
-    fused_step: dict[str, int] | None = None
+    fused: Fused | None = None
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
@@ -231,6 +240,8 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
         values["graphs"] = {name: GraphSpec(**v) for name, v in values["graphs"].items()}
         if values["engines"]:
             values["engines"] = EngineBuild(**values["engines"])
+        if values["fused"]:
+            values["fused"] = Fused(**values["fused"])
         if kernels := values["kernels"]:
             kernels["launches"] = [KernelLaunch(**v) for v in kernels["launches"]]
             kernels["scratch"] = {name: TensorSpec(**v) for name, v in kernels["scratch"].items()}

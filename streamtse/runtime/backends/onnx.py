@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ import onnxruntime as ort
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
+from streamtse.runtime.backends.pieces import Pieces
 from streamtse.runtime.manifest import Manifest
-
-STEP = "selm_step"
 
 
 def open_session(
@@ -31,14 +31,6 @@ def open_session(
         ) from error
 
 
-def _load_fused(folder: Path, layout: dict[str, int], threads: int) -> Any:
-    try:
-        from streamtse.runtime.fused.runner import FusedSteps
-    except ImportError as error:
-        raise BackendError(f"This bundle needs Numba ({error}). Run: pip install numba.") from error
-    return FusedSteps(folder, layout, threads)
-
-
 class OnnxBackend:
     replays = False
 
@@ -48,12 +40,14 @@ class OnnxBackend:
         # One stream is quickest with all threads on its chunk, and many with one on each.
         self.workers = threads if (manifest.max_streams or 1) > 1 else 1
         graphs = [*manifest.graphs, *manifest.batched.values()]
-        self.fused = None
-        if manifest.fused_step:
-            self.fused = _load_fused(folder, manifest.fused_step, threads // self.workers)
-            self.description += ", with the fused step"
-            graphs.remove(STEP)
-        self.sessions = {name: self._load(folder, name, threads // self.workers) for name in graphs}
+        self.pieces, threads = None, threads // self.workers
+        if fused := manifest.fused:
+            # A chunk's pieces are too small to wake a second thread for.
+            load = partial(self._load, folder, threads=threads if manifest.sizes else 1)
+            self.pieces = Pieces(folder, fused, threads, load)
+            self.description += ", with fused kernels"
+            graphs = [name for name in graphs if name not in fused.pieces]
+        self.sessions = {name: self._load(folder, name, threads) for name in graphs}
 
     def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
         options = ort.SessionOptions()
@@ -103,9 +97,9 @@ class OnnxWorkspace:
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         for graph, repeats in itertools.groupby(graphs):
-            count = len(list(repeats))
-            if graph == STEP and self._backend.fused and len(slots) == 1:
-                self._backend.fused(self._memory, self._arrays, slots[0], count)
+            count, pieces = len(list(repeats)), self._backend.pieces
+            if pieces and pieces.decodes(graph):
+                pieces.decode(graph, self._manifest.graphs[graph], self._part(graph, slots), count)
                 continue
             for part in self._parts(graph, slots) * count:
                 if (graph, part) not in self._bound:
@@ -120,13 +114,17 @@ class OnnxWorkspace:
     def read(self, name: str, slot: int = 0) -> Array:
         return self._arrays[name][slot : slot + 1].copy()
 
+    def _part(self, graph: str, slots: range) -> dict[str, Array]:
+        names = self._manifest.buffers([graph])
+        return {name: self._arrays[name][slots.start : slots.stop] for name in names}
+
     def _bind(self, graph: str, slots: range) -> Callable[[], None]:
         spec, twins = self._manifest.graphs[graph], self._manifest.batched if slots[1:] else {}
+        part, pieces = self._part(graph, slots), self._backend.pieces
+        if pieces and graph in pieces.graphs:
+            return partial(pieces.run, graph, spec, part)
         session = self._backend.sessions[twins.get(graph, graph)]
         binding = session.io_binding()
-        part = {
-            k: self._arrays[k][slots.start : slots.stop] for k in self._manifest.buffers([graph])
-        }
         for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
             x = part[spec.in_place.get(name, name)]
             bind = binding.bind_input if name in spec.inputs else binding.bind_output

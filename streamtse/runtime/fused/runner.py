@@ -1,67 +1,104 @@
-"""Runs the fused kernel in place of a run of `selm_step` graphs, on one slot's buffers."""
+"""Calls the kernels with a bundle's weights and a workspace's buffers."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from streamtse.chunking import CODEC_HOP
 from streamtse.runtime.backends.base import Array
-from streamtse.runtime.fused import TILE
-from streamtse.runtime.fused.kernel import OPEN, Draw, Place, Weights, decode
-from streamtse.runtime.manifest import FUSED_WEIGHTS
+from streamtse.runtime.fused import TILE, record_parts, seanet, tiles_for
+from streamtse.runtime.fused.attention import Sight
+from streamtse.runtime.fused.language import Draws, Vocabulary, run_stack
+from streamtse.runtime.fused.stack import Shape, scratch_sizes
+from streamtse.runtime.fused.team import Team, aligned
+from streamtse.runtime.manifest import FUSED_WEIGHTS, Fused
 
-CACHE_PARTS = ("key", "key_scale", "key_offset", "value")
+Buffers = Mapping[str, Array]
+_INTEGERS, _FLOATS = np.zeros(0, np.int64), np.zeros((0, 0, 0), np.float32)
+NO_DRAWS = Draws(*[_INTEGERS] * 3, _FLOATS, _FLOATS.astype(np.int64), _FLOATS)  # type: ignore[call-arg]
+NO_ROWS, NO_WORDS = np.zeros((0, 0), np.float32), Vocabulary(0, 0, 0, 0, 0)
 
 
-class FusedSteps:
-    def __init__(self, folder: Path, layout: Mapping[str, int], threads: int) -> None:
-        with np.load(folder / FUSED_WEIGHTS, allow_pickle=False) as file:
-            self._weights = Weights(**file)
-        self._layout = layout
-        self._helpers = min(threads, self._weights.output.shape[1]) - 1
-        self._pool = ThreadPoolExecutor(max(self._helpers, 1), "streamtse-step")
+class Kernels:
+    """A graph's pieces name `layers`, `cache` and `seanet`. `decode` stands in for steps."""
+
+    def __init__(self, folder: Path, fused: Fused, threads: int) -> None:
+        self.memory = aligned((folder / FUSED_WEIGHTS).stat().st_size)
+        with (folder / FUSED_WEIGHTS).open("rb") as file:
+            file.readinto(self.memory.data)
+        self._team, self._stacks = Team(threads), fused.stacks
+        self._shapes = {stack: Shape(**x["shape"]) for stack, x in fused.stacks.items()}
+        self._parts = {stack: np.array(x["parts"], np.int64) for stack, x in fused.stacks.items()}
+        self._convolutions = [seanet.Convolution(**x) for x in fused.convolutions]
+        self._codec = np.array(self._convolutions, np.int64), np.array(fused.lstm, np.int64)
         # Compile now, or load from Numba's cache, and not in a stream's first chunk.
-        tokens, floats = np.zeros((0, 2), np.int64), np.zeros((0, 2), np.float32)
-        nothing = Draw(0, 0, 1, 0, floats, tokens, floats)
-        self._decode(Place(*[0] * len(Place._fields)), nothing, np.zeros(0, np.uint8), tokens, 0)
+        none = np.zeros((0, 0), np.int64)
+        self._run_stack(next(iter(self._stacks)), none, none, 0, steps=0)
+        if fused.convolutions:
+            self.seanet({}, np.zeros((1, 1, self._convolutions[0].channels), np.float32))
 
-    def __call__(self, memory: Array, buffers: Mapping[str, Array], slot: int, steps: int) -> None:
-        """`buffers` are views of `memory`."""
+    def layers(self, buffers: Buffers, x: Array, sight: Array, stack: str, cached: int) -> Array:
+        """`sight` ends with how many places to keep."""
+        if cached:
+            return self._pass(stack, x, sight, *self._caches(stack, buffers))
+        cache = self._empty_cache(stack, 1, x.shape[1])  # which each layer writes over
+        addresses = np.full((1, self._shapes[stack].layers), cache.ctypes.data, np.int64)
+        return self._pass(stack, x, sight, addresses, cache.shape[3])
 
-        def number(name: str) -> int:
-            return int(buffers[name][slot]) if name in buffers else 0
+    def cache(self, buffers: Buffers, x: Array, sight: Array, stack: str) -> Array:
+        """What these places leave in each layer's cache."""
+        cache = self._empty_cache(stack, self._shapes[stack].layers, x.shape[1])
+        addresses = np.array([[layer.ctypes.data for layer in cache[0]]], np.int64)
+        self._pass(stack, x, sight, addresses, cache.shape[3])
+        return cache
 
-        layout, frame, rows = self._layout, number("frame"), buffers["selm.0.value"].shape[2]
-        if "length" in buffers:  # LauraTSE's cache is one block, filled from the front
-            place = Place(0, 0, rows, 1, 0, number("length"), 0)
-            buffers["length"][slot] += steps
-        else:
-            place = Place(
-                layout["prefix"], number("prefix_length"), layout["block"], layout["blocks"],
-                number("position"), layout["prompt"] + frame, layout["padding"],
-            )  # fmt: skip
-        arrays = buffers["uniform"][slot], buffers["tokens"][slot], buffers["logits"][slot, 0]
-        draw = Draw(frame, steps, max(number("top_k"), 1), number("may_end"), *arrays)
-        starts = [
-            [buffers[f"selm.{layer}.{part}"][slot].ctypes.data for part in CACHE_PARTS]
-            for layer in range(len(self._weights.output))
+    def decode(self, buffers: Buffers, sights: Array, stack: str, logits: str, steps: int) -> None:
+        """For every slot of the buffers at once, so that the weights are read once."""
+        frame = buffers["frame"]
+        may_end = buffers["may_end"] if "may_end" in buffers else np.zeros_like(frame)
+        arrays = buffers["uniform"], buffers["tokens"], buffers[logits][:, 0]
+        draws = Draws(frame, buffers["top_k"], may_end, *arrays)
+        words = Vocabulary(**self._stacks[stack]["vocabulary"])
+        self._run_stack(
+            stack, sights, *self._caches(stack, buffers), words=words, draws=draws, steps=steps
+        )
+        frame += steps
+
+    def seanet(self, buffers: Buffers, latents: Array) -> Array:
+        size, own = seanet.scratch_sizes(self._convolutions, latents.shape[1])
+        samples = np.empty((1, latents.shape[1] * CODEC_HOP), np.float32)
+        arguments = self.memory, *self._codec, size, latents[0], samples[0]
+        self._team.run(seanet.run_seanet, 5 * size, own, *arguments)
+        return samples
+
+    def _empty_cache(self, stack: str, layers: int, places: int) -> Array:
+        shape = self._shapes[stack]
+        record = record_parts(shape.width // shape.heads)[1]
+        sizes = (1, layers, shape.heads, tiles_for(places), record)
+        return aligned(int(np.prod(sizes))).reshape(sizes)
+
+    def _caches(self, stack: str, buffers: Buffers) -> tuple[Array, int]:
+        caches = [
+            buffers[f"{stack}.{layer}.records"] for layer in range(self._shapes[stack].layers)
         ]
-        self._decode(place, draw, memory, np.array(starts, np.int64) - memory.ctypes.data, rows)
-        buffers["frame"][slot] += steps
+        slots = np.arange(len(caches[0]), dtype=np.int64)[:, None] * caches[0][0].nbytes
+        return slots + [x.ctypes.data for x in caches], caches[0].shape[2]
 
-    def _decode(self, place: Place, draw: Draw, memory: Array, starts: Array, rows: int) -> None:
-        weights, threads = self._weights, 1 + (self._helpers if draw.steps else 0)
-        (tasks, _, share), width = weights.logits_affine.shape, weights.norms.shape[2]
-        longest = max(3 * width, tasks * share, weights.expand_affine.shape[3], rows + TILE)
-        shared = np.empty((tasks + 3, longest), np.float32)
-        counters, distances = np.zeros(OPEN + 1, np.int64), np.empty(rows + 1, np.int32)
-        arguments: Any = weights, place, draw, memory, starts, counters, shared, distances
-        own, *others = np.empty((threads, 4, longest), np.float32)
-        with suppress(RuntimeError):  # once Python is exiting, this thread does it all
-            for scratch in others:
-                self._pool.submit(partial(decode, *arguments), scratch)
-        decode(*arguments, own)
+    def _pass(self, stack: str, x: Array, sight: Array, caches: Array, cache_tiles: int) -> Array:
+        out = np.empty((1, sight[0, -1], x.shape[2]), np.float32)
+        self._run_stack(stack, sight, caches, cache_tiles, x[0], out[0])
+        return out
+
+    def _run_stack(
+        self, stack: str, sights: Array, caches: Array, cache_tiles: int, x: Array = NO_ROWS,
+        out: Array = NO_ROWS, words: Any = NO_WORDS, draws: Any = NO_DRAWS, steps: int = 1,
+    ) -> None:  # fmt: skip
+        shape, sights = self._shapes[stack], sights[:, : len(Sight._fields)].copy()
+        # Distances run both ways from a query, and so span twice the cache at most.
+        sizes = scratch_sizes(shape, len(sights) * max(len(x), 1), 2 * cache_tiles * TILE)
+        self._team.run(
+            run_stack, *sizes, self.memory, shape, self._parts[stack], sights, caches, cache_tiles,
+            x, out, words, draws, steps,
+        )  # fmt: skip

@@ -1,0 +1,63 @@
+"""Runs a graph that is cut into ONNX pieces and calls of the CPU's fused kernels."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtse.errors import BackendError
+from streamtse.runtime.backends.base import Array
+from streamtse.runtime.manifest import Fused, GraphSpec
+
+
+class Pieces:
+    def __init__(
+        self, folder: Path, fused: Fused, threads: int, load: Callable[[str], Any]
+    ) -> None:
+        try:
+            from streamtse.runtime.fused.runner import Kernels
+        except ImportError as error:
+            raise BackendError(
+                f"This bundle needs Numba ({error}). Run: pip install numba."
+            ) from error
+        self.kernels, self.graphs = Kernels(folder, fused, threads), fused.pieces
+        names = (x["graph"] for pieces in self.graphs.values() for x in pieces if "graph" in x)
+        self._sessions = {name: load(name) for name in names}
+        self._ports = {
+            name: [[x.name for x in side] for side in (session.get_inputs(), session.get_outputs())]
+            for name, session in self._sessions.items()
+        }
+
+    def decodes(self, graph: str) -> bool:
+        return graph in self.graphs and self.graphs[graph][-1].get("kernel") == "decode"
+
+    def run(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array]) -> None:
+        """On one slot's buffers."""
+        values = dict(buffers)
+        for piece in self.graphs[graph]:
+            if "graph" in piece:
+                values |= self._run_onnx(piece["graph"], values)
+            else:
+                inputs = (values[name] for name in piece["inputs"])
+                kernel = getattr(self.kernels, piece["kernel"])
+                values[piece["output"]] = kernel(buffers, *inputs, **piece["options"])
+        for name in (*spec.outputs, *spec.updates):
+            buffers[spec.updates.get(name, name)][...] = values[name]
+
+    def decode(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array], steps: int) -> None:
+        """On any number of slots' buffers."""
+        locate, call = self.graphs[graph]
+        sights: list[Array] = []
+        for slot in range(len(buffers["frame"])):
+            own = {name: buffers[name][slot : slot + 1] for name in self._ports[locate["graph"]][0]}
+            sights += self._run_onnx(locate["graph"], own).values()
+        (logits,) = spec.outputs
+        self.kernels.decode(
+            buffers, np.concatenate(sights), call["options"]["stack"], logits, steps
+        )
+
+    def _run_onnx(self, name: str, values: Mapping[str, Array]) -> dict[str, Array]:
+        inputs, outputs = self._ports[name]
+        results = self._sessions[name].run(outputs, {key: values[key] for key in inputs})
+        return dict(zip(outputs, results, strict=True))
