@@ -9,6 +9,7 @@ from streamtse.errors import SettingError
 SAMPLE_RATE = 16_000
 MEL_HOP = 256
 CODEC_HOP = 640
+GENTSE_HOP = 320
 # The shortest span that holds whole numbers of both kinds of frame: 5 mel and 2 codec.
 GRID_MS = 80
 MAX_CHUNK_MS = 4_000

@@ -4,10 +4,11 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from support import assert_refused, bench
+from support import assert_refused, bench, cli, tiny_model
 
 from streamtse import Stream
-from streamtse.bench import timing
+from streamtse.bench import timing, width
+from streamtse.bench.floors import stage_floors
 
 
 def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
@@ -31,6 +32,40 @@ def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
         ]
         assert 0 < side["p50_ms"] <= side["p99_ms"] <= side["max_ms"]
         assert f"{side['rtf']:.4f}" in result.stdout
+
+
+def test_floors_count_what_each_stage_must_read_and_multiply(tiny):
+    floors = stage_floors(tiny_model(), tiny.backend.manifest)
+    # Two layers of width 32, each with 4 + 2 square matrices; the input's and the logits' too.
+    weights, prefix, block = 2 * 6 * 32 * 32 + 16 * 32 + 32 * 66, 95, 50
+    keys = sum(prefix + 2 * block + place for place in range(38, block + 1))
+    assert floors.gigamacs["selm_step"] * 1e9 == pytest.approx(13 * weights + 2 * 3 * 32 * keys)
+    assert floors.megabytes["selm_step"] == pytest.approx(4e3 * floors.gigamacs["selm_step"])
+    assert floors.ms["selm_step"] >= floors.megabytes["selm_step"] / floors.gigabytes_per_second / 2
+
+
+def test_all_baselines_are_timed_in_the_same_run(bundle, monkeypatch):
+    compiled = []
+    monkeypatch.setattr("torch.compile", lambda x, **_: compiled.append(x.__name__) or x)
+    said = bench("--bundle", bundle(), "--count", 1, "--threads", 1, "--all-baselines").stdout
+    names = [line.partition("x ")[2] for line in said.splitlines()[-3:]]
+    assert names == ["PyTorch eager", "torch.compile", "ONNX FP32"]
+    assert "selm_step" in compiled and "its floor" in said
+
+
+def test_the_width_benchmark_goes_through_every_interface(bundle, tmp_path, monkeypatch):
+    def export(_, folder, chunk_ms):
+        folder.symlink_to(bundle("tiny-random", 80, "fp32", "--context", 0.32))
+        return width.Run(1.0, 0.0, "")
+
+    monkeypatch.setattr(width.Width, "_export", export)
+    monkeypatch.setattr(width, "STARTS", 1)
+    options = ("--count", 1, "--minutes", 0.1, "--threads", 1, "--json", tmp_path / "w.json")
+    assert cli("bench-width", "--model", "tiny-random", *options).exit_code == 0
+    results = json.loads((tmp_path / "w.json").read_text())
+    figures = results["tiny-random"]
+    assert (len(results["Start-up"]), len(figures)) == (2, 13)
+    assert 30 < figures["Memory with one stream, MB"] < 300  # and so not this process's
 
 
 def saved_run(hardware, rtf):

@@ -48,6 +48,16 @@ def test_every_chunk_is_one_upload_one_replay_and_one_download(engines, simulate
     assert calls == dict.fromkeys([*once, "cuCtxPushCurrent", "cuCtxPopCurrent"], 5)
 
 
+def test_each_graphs_state_moves_on_in_one_copy(engines, simulated):
+    simulated.tensorrt.capture = "declines"  # so that the copies can be counted
+    with (extractor := Extractor(engines)).open(VOICE) as stream:
+        stream.push(SHORT[:CHUNK])
+        simulated.calls.clear()
+        stream.push(SHORT[:CHUNK])
+    graphs = map(extractor.backend.manifest.graphs.get, extractor.backend.manifest.programs["next"])
+    assert simulated.calls["cuMemcpyDtoDAsync"] == sum(bool(x.updates) for x in graphs) == 6
+
+
 def test_a_reused_workspace_forgets_the_last_stream(engines, simulated):
     extractor = Extractor(engines)
     first = extractor.extract(SHORT, VOICE)

@@ -53,6 +53,8 @@ def test_every_graph_builds_in_fp16_with_caches_in_place(bundle, model):
             assert f"Inputs: [ {{ Name: {cache}," not in log
             assert manifest.tensors[cache].dtype == "float16"
         assert share_of_weights(log, "Half") > 0.7, graph
+    if model == "paper-random":
+        assert build_log(manifest, "selm_step").count("LayerType") <= 102
     assert max(worst_errors(folder).values()) <= 1e-2
 
 

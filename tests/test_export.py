@@ -27,7 +27,7 @@ def test_paper_random_in_int8_is_within_five_percent(bundle):
 )
 def test_fp32_equals_the_whole_sequence_forward(bundle, chunk, config):
     errors = worst_errors(bundle(chunk=chunk, **config))
-    assert errors.pop("greedy tokens") == 0
+    assert errors.pop("SELM: greedy tokens") == 0
     assert len(errors) == 8
     assert max(errors.values()) <= 1e-4
 

@@ -49,16 +49,23 @@ KINDS = {
 @pytest.fixture
 def fused(bundle, monkeypatch):
     monkeypatch.setattr("streamtse.calibration.plan.MIN_FUSED_WEIGHTS", 0)
-    return lambda kind: bundle(None, *KINDS[kind][0], **KINDS[kind][1] | UNEVEN)
+
+    def make(kind):
+        if kind == "gentse":
+            return bundle("gentse-tiny-random", None, "int8")
+        return bundle(None, *KINDS[kind][0], **KINDS[kind][1] | UNEVEN)
+
+    return make
 
 
-@pytest.mark.parametrize("kind", ["startse", "offline", "windows"])
+@pytest.mark.parametrize("kind", ["startse", "offline", "windows", "gentse"])
 def test_they_match_pytorch_and_any_number_of_threads_agree(fused, kind):
     folder = fused(kind)
     assert max(worst_errors(folder).values()) <= 2e-2
     one, three = (Extractor(folder, threads=threads) for threads in (1, 3))
     assert "fused kernels" in three.backend.description
     three.backend.pieces._sessions = one.backend.pieces._sessions  # only the kernels' may differ
+    three.backend.sessions = one.backend.sessions
     np.testing.assert_array_equal(*(x.extract(MIXTURE[:9_000], VOICE) for x in (one, three)))
 
 

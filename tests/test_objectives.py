@@ -8,7 +8,7 @@ from training import TAPES
 from streamtse import Extractor, Voice
 from streamtse.chunking import Chunking
 from streamtse.export.recording import record
-from streamtse.model.checkpoint import save_checkpoint
+from streamtse.model.checkpoint import load_model, save_checkpoint
 from streamtse.model.config import StackConfig
 from streamtse.runtime.chunk_loop import pad_reference
 from streamtse.train.corpus import Corpus
@@ -16,12 +16,17 @@ from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.lessons import LESSONS
 from streamtse.train.mixing import Mixer
 from streamtse.train.recipe import Preference, Shares
-from streamtse.train.token_objectives import DirectPreference, FrozenConditioning, TeacherForcing
+from streamtse.train.token_objectives import (
+    Clustering,
+    DirectPreference,
+    FrozenConditioning,
+    TeacherForcing,
+)
 
 CORPUS = Corpus(TAPES, {}, torch.device("cpu"))
 CHUNKING = Chunking(240, 2)
 BATCH = Mixer(CORPUS, (0, 5), None).batch(0, 4, 2 * CHUNKING.samples, 63)
-FAMILIES = {"startse": tiny_model}
+FAMILIES = {"startse": tiny_model, "gentse": lambda: load_model("gentse-tiny-random")}
 
 
 def overfit(objective, steps, batch=BATCH, rate=1e-2):
@@ -77,6 +82,15 @@ def test_a_generative_model_overfits_and_its_bundle_gives_the_same_tokens(tmp_pa
     assert len(wanted.unique()) > 16
     for mixture, tape, tokens in zip(batch.mixture, TAPES.values(), wanted, strict=True):
         assert record(backend, mixture.numpy(), tape)["tokens"][0].tolist() == tokens.tolist()
+
+
+def test_k_means_lowers_the_distortion_in_both_of_its_parts():
+    objective = Clustering(FAMILIES["gentse"](), {})
+    unfitted = objective(BATCH, CHUNKING)[0]
+    objective.begin(CORPUS, [BATCH], from_scratch=False)
+    assert objective(BATCH, CHUNKING)[0] < unfitted / 2
+    first, last = overfit(objective, 10, Mixer(CORPUS, (0, 5), None).batch(1, 4, 7_680, 63))
+    assert last["distortion"] < first["distortion"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

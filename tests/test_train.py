@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_does():
         next(line for line in process.stdout if '"step": 4' in line)
         process.kill()
     assert log()[-1]["step"] < 24
+    time.sleep(1)  # TensorBoard orders files by the second in their names
     assert "from step 0" not in train(**settings).stdout
     train(output="unbroken", **settings)
     torch.testing.assert_close(last_weights("run"), last_weights("unbroken"), atol=0, rtol=0)

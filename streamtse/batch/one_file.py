@@ -13,7 +13,7 @@ from streamtse.audio import AudioFile, audio_writer, read_model_rate
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.passages import check_published_length
+from streamtse.runtime.published import check_published_length
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
 

@@ -9,7 +9,7 @@ from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
 from streamtse.model.families import steps_for
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.runtime.backends.choice import thread_count
 from streamtse.runtime.cuda.device import Device
 
@@ -31,12 +31,12 @@ def torch_device(card: Device | None) -> torch.device:
     return torch.device("cuda", card.index) if card else torch.device("cpu")
 
 
-def with_kernels(model: Network, chunking: Chunking | Offline, card: Device) -> TorchBackend:
+def with_kernels(model: Model, chunking: Chunking | Offline, card: Device) -> TorchBackend:
     return TorchBackend.tuned(model, chunking, torch_device(card), kernels=True)
 
 
 def time_baselines(
-    model: Network,
+    model: Model,
     chunking: Chunking | Offline,
     card: Device | None,
     chunks: int,

@@ -91,7 +91,7 @@ def _best_seconds(job: Callable[[], Any]) -> float:
 def _bandwidth(size: int) -> float:
     """Over as much memory as a chunk touches, since a small model stays in the CPU's caches."""
     memory = torch.ones(min(size, MOST_PROBED_BYTES) // 4 + 1)
-    return memory.nbytes / min(map(_best_seconds, (memory.sum, partial(memory.dot, memory))))
+    return memory.nbytes / min(_best_seconds(memory.sum), _best_seconds(lambda: memory @ memory))
 
 
 def _arithmetic(in_bytes: bool) -> float:

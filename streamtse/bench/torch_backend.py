@@ -18,7 +18,7 @@ from streamtse.export.lowering import narrowed_for_gpu
 from streamtse.kernels import selm_step
 from streamtse.kernels.compiler import compile_kernels
 from streamtse.model.families import steps_for
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.cuda.device import Device, Resources
@@ -33,7 +33,7 @@ class TorchBackend:
     def __init__(
         self, steps: Steps, precision: str = "fp32", replays: bool = False, compiled: bool = False
     ) -> None:
-        self.steps, self.replays, self.device = steps, replays, steps.model.task.device
+        self.steps, self.replays, self.device = steps, replays, steps.model.device
         self.kernels: tuple[KernelRunner, Device] | None = None
         self.manifest = dataclasses.replace(describe(steps)[0], precision=precision)
         self.graphs = {name: getattr(steps, name) for name in self.manifest.graphs}
@@ -48,7 +48,7 @@ class TorchBackend:
 
     @classmethod
     def tuned(
-        cls, model: Network, chunking: Chunking | Offline, device: torch.device, kernels: bool
+        cls, model: Model, chunking: Chunking | Offline, device: torch.device, kernels: bool
     ) -> Self:
         """In the engines' mixed precision, and captured if on a GPU: all that needs no TensorRT."""
         plan = calibrate(model, chunking, "fp16", on_gpu=True)

@@ -123,7 +123,7 @@ class Width:
         return "--bundle", bundle, "--device", self.device, "--threads", self.threads
 
     def _files(self, bundle: Path, least: int) -> Figures:
-        runs, long = [], max(round(2 * self.minutes * 60 * SAMPLE_RATE), least)
+        runs, long = list[Run](), max(round(2 * self.minutes * 60 * SAMPLE_RATE), least)
         for samples in (least, long):
             with soundfile.SoundFile(self.folder / "in.wav", "w", SAMPLE_RATE, 1) as file:
                 for piece in itertools.islice(_speech(SAMPLE_RATE), -(-samples // SAMPLE_RATE)):

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
 from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
-from streamtse.chunking import MEL_HOP, Chunking, Offline
-from streamtse.model.config import TOKENS_PER_FRAME
-from streamtse.model.network import Network
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, frames_covering
+from streamtse.model.network import Model
 from streamtse.model.stack import Attention
 
 CLIP_MS = 2_400
@@ -33,7 +32,7 @@ class LayerAudit:
     calls: int = 0
 
 
-def narrowable_layers(model: Network) -> dict[str, nn.Module]:
+def narrowable_layers(model: Model) -> dict[str, nn.Module]:
     """The layers with weight matrices. Features, norms and the residual stream are always FP32."""
     return {
         name: module
@@ -46,17 +45,16 @@ def narrowable_layers(model: Network) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def audit(
-    model: Network, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool,
+    model: Model, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool,
     exact_inputs: Collection[str] = (),
 ) -> dict[str, LayerAudit]:  # fmt: skip
     """The layers in `exact_inputs` narrow only their weights."""
     if isinstance(chunking, Offline):
         chunking = Chunking(CLIP_MS // 2, CLIP_MS / 1000)
-    config, chunks = model.config, max(CLIP_MS // chunking.chunk_ms, 2)
-    audio = calibration_audio(speech, chunks * chunking.samples, config.reference_frames * MEL_HOP)
-    mixtures, references = map(torch.from_numpy, audio)
-    shape = (len(mixtures), chunks * chunking.codec_frames, TOKENS_PER_FRAME)
-    tokens = torch.randint(config.codebook_size, shape, generator=torch.Generator().manual_seed(0))
+    samples = max(CLIP_MS // chunking.chunk_ms, 2) * chunking.samples
+    reference = frames_covering(round(model.config.reference_seconds * SAMPLE_RATE)) * MEL_HOP
+    mixtures, references = map(torch.from_numpy, calibration_audio(speech, samples, reference))
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(0))
 
     layers = narrowable_layers(model)
     audits = {name: LayerAudit() for name in layers}
@@ -70,12 +68,7 @@ def audit(
                 layer.register_forward_hook(partial(_bound_scores, audits[name], attention))
             )
     try:
-        if config.family == "startse":
-            frames = torch.full((len(mixtures),), config.reference_frames)
-            outputs = model(mixtures, references, frames, tokens, chunking)
-        else:
-            outputs = model(mixtures, references, tokens)
-        model.decode(outputs.latents, mixtures, chunking)
+        model.exercise(mixtures, references, chunking, draw)
     finally:
         for hook in hooks:
             hook.remove()

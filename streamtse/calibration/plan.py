@@ -1,5 +1,6 @@
 """Decides each layer's number format from its audit."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch import nn
 
 from streamtse.calibration.audit import LayerAudit, audit, narrowable_layers
 from streamtse.chunking import Chunking, Offline
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.seanet import SeanetDecoder
 from streamtse.model.stack import Stack
 
@@ -21,6 +22,8 @@ MAX_FP16_ERROR = 2e-3
 MAX_INT8_ERROR = 2.5e-2
 # Below this many weights, a convolution in INT8 adds error and saves almost no time.
 MIN_INT8_CONV_WEIGHTS = 90_000
+# What these lose reaches every later layer, and they take a small part of the time.
+SENSITIVE_LAYERS = r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
 # Smaller stacks take too little time to be worth loading Numba for.
 MIN_FUSED_WEIGHTS = 1_000_000
 
@@ -53,7 +56,7 @@ class Plan:
 
 
 def calibrate(
-    model: Network,
+    model: Model,
     chunking: Chunking | Offline,
     precision: str,
     on_gpu: bool,
@@ -77,7 +80,7 @@ def calibrate(
     return plan
 
 
-def _fusable(model: Network) -> list[str]:
+def _fusable(model: Model) -> list[str]:
     modules = dict(model.named_modules())
     stacks = {name: x for name, x in modules.items() if isinstance(x, Stack)}
     weights = sum(x.numel() for stack in stacks.values() for x in stack.parameters())
@@ -98,14 +101,8 @@ def _fp16_fault(found: LayerAudit) -> str | None:
 
 def _gains_from_int8(name: str, layer: nn.Module, on_gpu: bool) -> bool:
     if isinstance(layer, nn.Linear):
-        # These are small, and what they lose reaches every later layer.
-        return name not in (
-            "encoder.input",
-            "encoder.output",
-            "selm.input",
-            "arlm.input",
-            "arlm.output",
-        )
+        return not re.fullmatch(SENSITIVE_LAYERS, name)
     if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
-        return not on_gpu and layer.weight.numel() >= MIN_INT8_CONV_WEIGHTS
+        in_seanet = name.startswith("codec.decoder.layers.")  # no other's have an INT8 form
+        return not on_gpu and in_seanet and layer.weight.numel() >= MIN_INT8_CONV_WEIGHTS
     return not on_gpu and isinstance(layer, nn.LSTM)

@@ -12,9 +12,10 @@ from streamtse.errors import StreamTSEError
 
 EXTRAS = {
     "onnxruntime": "cpu",
+    "transformers": "gentse",
     **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
     **dict.fromkeys(["huggingface_hub", "yaml"], "export"),
-    **dict.fromkeys(["fast_bss_eval", "matplotlib", "scipy"], "eval"),
+    **dict.fromkeys(["fast_bss_eval", "matplotlib", "psutil", "scipy"], "eval"),
     **dict.fromkeys(["accelerate", "tensorboard"], "train"),
     **dict.fromkeys(["librosa", "speechmos", "torchmetrics"], "measures"),
     **dict.fromkeys(

@@ -22,6 +22,7 @@ MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
 @click.option("--bundle", "bundles", type=Path, multiple=True, help="Repeat to compare.")
 @click.option("--model", help="A model to export and score.  [default: starter, if no --bundle]")
 @click.option("--chunk", "sizes", type=int, multiple=True, help="For --model; repeat to sweep.")
+@click.option("--offline", is_flag=True, help="For --model, in place of --chunk.")
 @click.option(
     "--measure",
     "measures",
@@ -41,6 +42,7 @@ MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
 @threads_option
 def evaluate(
     mixtures: Path, bundles: tuple[Path, ...], model: str | None, sizes: tuple[int, ...],
+    offline: bool,
     measures: tuple[str, ...], count: int | None, one_way: bool, json_file: Path | None,
     plot: Path | None, device: str, threads: int | None, **models: str | None,
 ) -> None:  # fmt: skip
@@ -55,6 +57,8 @@ def evaluate(
     from streamtse.evaluation.scoring import System, score
     from streamtse.runtime.extractor import Extractor
 
+    if offline and sizes:
+        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
     if plot:
         check_picture(plot)
     rows = [cases[: 2 - one_way] for cases in read_cases(mixtures)[:count]]
@@ -63,9 +67,10 @@ def evaluate(
             raise AudioError(f"There is no file {path}. Paths count from the list's folder.")
     systems = [System.unprocessed()]
     systems += [System.of(Extractor(path, device, threads), str(path)) for path in bundles]
-    for chunk_ms in sizes or [560] * bool(model or not bundles):
+    usual: list[int | None] = [None] if offline else [560] * bool(model or not bundles)
+    for chunk_ms in sizes or usual:
         backend = bundle_or_default(None, model or "starter", device, threads, chunk_ms)
-        name = f"{Path(model or 'starter').stem}, {chunk_ms} ms"
+        name = f"{Path(model or 'starter').stem}, {f'{chunk_ms} ms' if chunk_ms else 'offline'}"
         systems.append(System.of(Extractor.from_backend(backend), name))
     for system in systems[1:]:
         click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))

@@ -13,12 +13,10 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 
 @click.command("export-engines", cls=Command, context_settings={"show_default": True})
 @click.option("--chunk", default=560, help="Milliseconds in a chunk: a multiple of 80.")
-@click.option(
-    "--offline", is_flag=True, help="For whole files, in place of --chunk. LauraTSE only."
-)
+@click.option("--offline", is_flag=True, help="For whole files, in place of --chunk. Not StarTSE.")
 @click.option(
     "--model",
-    help="starter, lauratse, paper-random, lauratse-random or a checkpoint's path.  "
+    help="starter, lauratse, a checkpoint's path, or paper-, lauratse- or gentse-random.  "
     "[default: starter; lauratse if --offline]",
 )
 @click.option(

@@ -3,17 +3,24 @@
 import click
 
 from streamtse import __version__
+from streamtse.cli.bench import bench_rtf
+from streamtse.cli.bench_width import bench_width
 from streamtse.cli.demo import demo
 from streamtse.cli.evaluate import evaluate
-from streamtse.cli.export import build_engines
+from streamtse.cli.export import build_engines, export_engines
 from streamtse.cli.extract import extract
 from streamtse.cli.import_model import import_model
 from streamtse.cli.serve import serve
 from streamtse.cli.train import train
 from streamtse.cli.verify import verify
 
+COMMANDS = [
+    extract, serve, import_model, export_engines, build_engines, verify, evaluate, train, bench_rtf,
+    bench_width, demo,
+]  # fmt: skip
 
-@click.group(commands=[extract, serve, import_model, verify, build_engines, evaluate, train, demo])
+
+@click.group(commands=COMMANDS)
 @click.version_option(__version__)
 def main() -> None:
-    """Streaming target speaker extraction. See also export-engines and bench-rtf."""
+    """Streaming target speaker extraction."""

@@ -1,7 +1,6 @@
 """The paper's measures, each from its own published model."""
 
 import importlib
-import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,12 +9,12 @@ import numpy as np
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError
+from streamtse.pretrained import loading, pretrained
 from streamtse.runtime.samples import Samples
 
 # Each measure as a part of a whole, so that a set's score is the sum of parts over that of wholes.
 Scores = dict[str, tuple[float, float]]
 WHISPER_SECONDS = 30
-CAUSE_LENGTH = 160
 # Whisper can loop on babble. This is about twice what quick speech needs.
 MAX_TOKENS_PER_SECOND = 10
 SPEECHBERT_DEPTH = 14 / 24  # SpeechBERTScore's layer of WavLM-Large
@@ -87,16 +86,9 @@ class _Pretrained:
         import torch
         import transformers
 
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        local = {"trust_remote_code": False}
-        self._features = transformers.AutoFeatureExtractor.from_pretrained(name, **local)
-        model, report = getattr(transformers, kind).from_pretrained(
-            name, output_loading_info=True, dtype=torch.float32, **local
-        )
-        if missing := [key for key in report["missing_keys"] if "masked_spec_embed" not in key]:
-            raise ValueError(f"{name} has no weights for {min(missing)}")
-        self._model = model.requires_grad_(False).to("cuda" if torch.cuda.is_available() else "cpu")
+        extractors, on_gpu = transformers.AutoFeatureExtractor, torch.cuda.is_available()
+        self._model = pretrained(kind, name).to("cuda" if on_gpu else "cpu")
+        self._features = extractors.from_pretrained(name, trust_remote_code=False)
 
     def _inputs(self, samples: Samples, **options: Any) -> Any:
         inputs = self._features(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", **options)
@@ -175,12 +167,7 @@ JUDGES: dict[str, Callable[[Models], Judge]] = {
 def load_judge(name: str, models: Models) -> Judge:
     """Tried on a second of noise, so that a model that cannot be had fails now and not later."""
     noise = np.random.default_rng(0).normal(0, 0.1, SAMPLE_RATE).astype(np.float32)
-    try:
+    with loading(f"the model for {name}", "measures"):
         judge = JUDGES[name](models)
         judge.score(noise, judge.target(noise))
-    except Exception as error:  # from a hub's client, or from any library under the model
-        cause = textwrap.shorten(str(error) or type(error).__name__, CAUSE_LENGTH).rstrip(".")
-        missing = isinstance(error, ImportError)
-        cure = 'Run: pip install ".[measures]"' if missing else "Check its name and the network"
-        raise SettingError(f"Cannot load the model for {name} ({cause}). {cure}.") from error
     return judge

@@ -22,9 +22,9 @@ from streamtse.export.weights import WeightsFile
 from streamtse.files import staged
 from streamtse.kernels import selm_step
 from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
-from streamtse.model.config import PRESETS
+from streamtse.model.families import ALL_PRESETS
 from streamtse.model.hub import LICENCE
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.startse import StarTSE
 from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, check_replaceable
@@ -40,8 +40,9 @@ def export_bundle(
         require_onnxruntime()
     if target.gpu and target.backend == "tensorrt":
         choose_library(target.gpu, target.opset)  # name what is missing before the slow part
+    if preset := ALL_PRESETS.get(model_name.removesuffix("-random")):
+        preset.chunking(chunk_ms, context_seconds)  # refuse before the download, or the wait
     if model_name == "lauratse":
-        PRESETS["lauratse"].chunking(chunk_ms, context_seconds)  # refuse before the download
         say(LICENCE)
     model = load_model(model_name)
     model.config.require_cacheable()
@@ -68,7 +69,7 @@ def export_bundle(
 
 
 def _write_graphs(
-    model: Network,
+    model: Model,
     model_name: str,
     chunking: Chunking | Offline,
     target: Target,

@@ -1,11 +1,16 @@
 """The forms that a GPU wants: explicit types, no loops, and reductions that fill the card."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, SYMMETRIC_LIMIT, quantise
+from streamtse.export.graph import is_fixed
 from streamtse.export.operators import operator, tensor_scatter
-from streamtse.model.ring import CachedAttention
+from streamtse.model.layout import View
+from streamtse.model.ring import CachedAttention, Tensors
+from streamtse.model.stack import Heads
 
 
 class Typed(nn.Module):
@@ -74,7 +79,7 @@ class UnrolledLstm(nn.Module):
 
 
 class WideTimeNorm(nn.Module):
-    """GroupNorm with one group, in FP32, reduced by channel first so that many blocks share it."""
+    """GroupNorm in FP32, reduced by channel first so that many blocks share it."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
@@ -82,10 +87,14 @@ class WideTimeNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.float()
-        x = x - x.mean(2, keepdim=True).mean(1, keepdim=True)
-        variance = (x * x).mean(2, keepdim=True).mean(1, keepdim=True)
-        scale = self.norm.weight[:, None] / (variance + self.norm.eps).sqrt()
+        x = x - self._mean(x)
+        scale = self.norm.weight[:, None] / (self._mean(x * x) + self.norm.eps).sqrt()
         return x * scale + self.norm.bias[:, None]
+
+    def _mean(self, x: Tensor) -> Tensor:
+        """There is one group, or one for each channel."""
+        x = x.mean(2, keepdim=True)
+        return x.mean(1, keepdim=True) if self.norm.num_groups == 1 else x
 
 
 class FusedAttention(CachedAttention):
@@ -95,6 +104,21 @@ class FusedAttention(CachedAttention):
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
+
+    def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
+        query = heads.position_query
+        single = statically_known_true(query.shape[0] * query.shape[2] == 1)
+        if not (single and is_fixed(*cache["table"].shape)):
+            return super().forward(heads, cache, view)
+        # For one query, looking up the table and not its scores lets TensorRT fuse two layers.
+        table = cache["table"].flatten(0, -3).mT.contiguous()
+        shape = (len(table), view.distance.shape[3], table.shape[2])
+        rows = operator("Gather", (table, view.distance.flatten()), table.dtype, shape, axis=1)
+        bias = (rows * query[0]).sum(2, dtype=torch.float32)[None, :, None]
+        bias = (bias if view.mask is None else bias + view.mask).to(query.dtype)
+        return F.scaled_dot_product_attention(
+            heads.content_query, cache["key"], cache["value"], bias
+        )
 
 
 class ScatteredAttention(CachedAttention):

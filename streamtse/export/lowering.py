@@ -14,13 +14,13 @@ from streamtse.export.fused_operators import FusedSeanet, FusedStack, RecordCach
 from streamtse.export.operators import Elu, FusedLstm, InPlaceAttention, LoweredLstm, TimeNorm, swap
 from streamtse.export.target import IN_PLACE_OPSET, Target
 from streamtse.model.families import steps_for
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.ring import CachedAttention
 from streamtse.model.stack import Attention, Stack
 from streamtse.model.steps import Steps
 
 
-def lower(model: Network, chunking: Chunking | Offline, target: Target, plan: Plan) -> Steps:
+def lower(model: Model, chunking: Chunking | Offline, target: Target, plan: Plan) -> Steps:
     attention: type[CachedAttention]
     if target.gpu:
         # An offline segment's length varies, so its LSTM cannot be unrolled.
@@ -35,9 +35,7 @@ def lower(model: Network, chunking: Chunking | Offline, target: Target, plan: Pl
     return steps_for(model, chunking, attention)
 
 
-def narrowed_for_gpu(
-    model: Network, plan: Plan, lstm: type[nn.Module] = gpu.UnrolledLstm
-) -> Network:
+def narrowed_for_gpu(model: Model, plan: Plan, lstm: type[nn.Module] = gpu.UnrolledLstm) -> Model:
     """The model in mixed precision. Unless the plan has INT8 layers, PyTorch can run it too."""
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in narrowable_layers(model).items():
@@ -57,7 +55,7 @@ def narrowed_for_gpu(
     return model
 
 
-def _narrowed_for_cpu(model: Network, plan: Plan) -> Network:
+def _narrowed_for_cpu(model: Model, plan: Plan) -> Model:
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in narrowable_layers(model).items():
         quantised = plan.formats.get(name) == "int8" and not plan.in_a_kernel(name)

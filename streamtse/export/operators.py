@@ -51,15 +51,16 @@ class Elu(nn.Module):
 
 
 class TimeNorm(nn.Module):
-    """GroupNorm with one group. ONNX's own expands to twice as many passes over the signal."""
+    """GroupNorm. ONNX's own expands to twice as many passes over the signal."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        flat = x.flatten(1)[:, None]
-        inputs = (flat, torch.ones(1), torch.zeros(1))
+        groups = self.norm.num_groups
+        flat = x.reshape(len(x), groups, -1)
+        inputs = (flat, torch.ones(groups), torch.zeros(groups))
         flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
         return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
 

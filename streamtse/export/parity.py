@@ -25,10 +25,10 @@ from streamtse.export.recording import (
     whole_chunks_row,
 )
 from streamtse.export.report import TOLERANCES, Report, Row, relative_error
-from streamtse.model.codecs import SeanetCodec
+from streamtse.model.gentse import STAGES, GenTSE
 from streamtse.model.lauratse import LauraTSE, PassageOutputs
 from streamtse.model.level import levelled_segment
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.startse import Enrolment
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.chunk_loop import pad_reference
@@ -41,7 +41,7 @@ OFFLINE_SAMPLES = 64_000
 
 
 def compare(
-    model: Network, backend: Backend, case: tuple[Samples, Samples] | None = None,
+    model: Model, backend: Backend, case: tuple[Samples, Samples] | None = None,
     save_in: Path | None = None,
 ) -> Report:  # fmt: skip
     """Run a (mixture, reference) until after the context is full, and check each stage."""
@@ -53,26 +53,22 @@ def compare(
     mixture, reference = case or synthetic_case(samples)
     mixture = np.resize(mixture, samples)
     found, chunks = record(backend, mixture, reference), chunks_of(manifest, mixture)
-    voice = Voice(reference).samples[-manifest.reference_samples :]
-    whole, tokens, rows = torch.tensor(mixture[None]), torch.tensor(found["tokens"]), []
+    voice = torch.tensor(Voice(reference).samples[None, -manifest.reference_samples :])
+    whole = torch.tensor(mixture[None])
+    tokens = {name: x for name, x in found.items() if name.endswith("tokens")}
     with torch.inference_mode():
-        if isinstance(model, LauraTSE):
-            outputs = _passages(model, manifest, whole, torch.tensor(voice[None]), tokens)
-        else:
-            padded, frames = pad_reference(voice, manifest.reference_samples)
-            enrolled = torch.tensor(padded[None]), torch.tensor([frames])
-            outputs = model(whole, *enrolled, tokens, manifest.chunking)
-            error = _enrolment_error(found, outputs.enrolment)
-            rows.append(Row("enrolment: cached values", [error], limit))
-        expected = {k: getattr(outputs, k).numpy() for k in ("context", "logits", "latents")}
-        expected["tokens"] = found["tokens"]
-        expected["output"] = _decoded(model, manifest, outputs.latents, whole)
-        decoded = _decoded(model, manifest, torch.tensor(found["latents"]), whole)
+        outputs = _forward(model, manifest, whole, voice, tokens)._asdict()
+        enrolment = outputs.pop("enrolment", None)
+        expected: dict[str, Any] = {name: x.numpy() for name, x in outputs.items()} | tokens
+        expected["output"], decoded = (
+            _decoded(model, manifest, x, whole) for x in (expected, found)
+        )
     if save_in:
         np.savez(save_in / EXPECTED, mixture=mixture, reference=reference, **expected)
 
-    *stages, end_to_end = stage_rows(manifest, found, expected)
-    rows += stages
+    *rows, end_to_end = stage_rows(manifest, found, expected)
+    if enrolment:
+        rows.insert(0, Row("enrolment: cached values", [_enrolment_error(found, enrolment)], limit))
     if manifest.chunk_ms:
         first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
         rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
@@ -81,6 +77,19 @@ def compare(
     if backend.replays:
         rows.append(whole_chunks_row(backend, mixture, reference, found))
     return Report(manifest.precision, backend.description, rows)
+
+
+def _forward(
+    model: Model, manifest: Manifest, mixture: Tensor, voice: Tensor, drawn: Recording
+) -> Any:
+    tokens = {name: torch.tensor(x) for name, x in drawn.items()}
+    if isinstance(model, GenTSE):
+        return model(mixture, voice, {x: tokens[f"{x}_tokens"][..., 0] for x in STAGES})
+    if isinstance(model, LauraTSE):
+        return _passages(model, manifest, mixture, voice, tokens["tokens"])
+    padded, frames = pad_reference(voice[0].numpy(), manifest.reference_samples)
+    enrolled = torch.tensor(padded[None]), torch.tensor([frames])
+    return model(mixture, *enrolled, tokens["tokens"], manifest.chunking)
 
 
 def _passages(
@@ -99,13 +108,16 @@ def _passages(
     return PassageOutputs(*(torch.cat(x, 1) for x in zip(*parts, strict=True)))
 
 
-def _decoded(model: Network, manifest: Manifest, latents: Tensor, mixture: Tensor) -> Array:
+def _decoded(model: Any, manifest: Manifest, stages: Recording, mixture: Tensor) -> Array:
     """As the codec's graphs give it."""
     if manifest.chunk_ms:
-        samples = model.decode(latents, mixture, manifest.chunking)
+        samples = model.decode(torch.tensor(stages["latents"]), mixture, manifest.chunking)
         return F.pad(samples, (manifest.delay_samples, -manifest.delay_samples)).numpy()
-    assert isinstance(model.codec, SeanetCodec)
-    decoded, no_overlap = model.codec.decoder(latents), -torch.ones(1, 1)
+    if isinstance(model, GenTSE):
+        decoded = model.codec(torch.tensor(stages["acoustic_tokens"][..., 0]))
+    else:
+        decoded = model.codec.decoder(torch.tensor(stages["latents"]))
+    no_overlap = -torch.ones(1, 1)
     return levelled_segment(decoded, mixture, no_overlap, manifest.offline.overlap_samples).numpy()
 
 

@@ -1,5 +1,6 @@
 """Records each stage of a stream, and sets it against PyTorch's saved outputs. Needs no torch."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,21 +14,14 @@ from streamtse.runtime.backends.base import Array, Backend, Workspace
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.manifest import Manifest
+from streamtse.runtime.passages import SPEAKERS
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
 
 EXPECTED = "expected.npz"
 # Two logits this close are a tie: the order of a sum decides between them.
 TIE = 1e-5
-RECORDED = {
-    "encoder": ["context"],
-    "selm_prefill": ["logits"],
-    "selm_step": ["logits"],
-    "arlm": ["latents"],
-    "codec_first": ["output"],
-    "codec": ["output"],
-    "codec_segment": ["output"],
-}
+RECORDED = r"context|\w*logits|latents|output|.*\.start"
 Recording = dict[str, Array]  # name -> [1, time, ...]
 
 
@@ -44,28 +38,33 @@ def _greedy(extractor: Extractor, chunks: Iterable[Samples], voice: Voice) -> Sa
         return np.concatenate([np.zeros(extractor.delay_samples), *map(stream.push, chunks)])
 
 
+def _tokens_of(logits: str) -> str:
+    return logits.replace("logits", "tokens")
+
+
 def record(
-    backend: Backend, mixture: Samples, reference: Samples, forced: Array | None = None
+    backend: Backend, mixture: Samples, reference: Samples, forced: Recording | None = None
 ) -> Recording:
-    """Run whole chunks greedily. With `forced`, those tokens replace the ones it draws."""
+    """Run whole chunks greedily. With `forced`, its tokens replace the ones it draws."""
     manifest, pieces = backend.manifest, defaultdict(list)
     chunks = chunks_of(manifest, mixture)
-    frames = chunks.shape[1] // CODEC_HOP
+    hop = SPEAKERS[family].hop if (family := manifest.config["family"]) in SPEAKERS else CODEC_HOP
+    frames = chunks.shape[1] // hop
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         run()
-        names = RECORDED.get(graph, manifest.graphs[graph].outputs)
-        for name in names:
+        for name in (x for x in manifest.graphs[graph].outputs if re.fullmatch(RECORDED, x)):
             pieces[name].append(workspace.read(name))
-        if "logits" in names:
-            chunk, frame = divmod(len(pieces["tokens"]), frames)
-            pieces["tokens"].append(workspace.read("tokens")[:, frame, None])
-            if forced is not None:
-                workspace.write("tokens", forced[:, chunk * frames : (chunk + 1) * frames])
+            if name.endswith("logits"):
+                drawn = _tokens_of(name)
+                chunk, frame = divmod(len(pieces[drawn]), frames)
+                pieces[drawn].append(workspace.read("tokens")[:, frame, None])
+                if forced:
+                    workspace.write("tokens", forced[drawn][:, chunk * frames :][:, :frames])
 
     extractor = Extractor.from_backend(ObservedBackend(backend, observe))
     voice = extractor.enroll(reference)
-    pieces["context"].clear()  # LauraTSE enrols with the same graph
+    pieces["context"].clear()  # a family that reads passages enrols with the same graph
     _greedy(extractor, tqdm(chunks, "Checking", unit="chunk", disable=None, leave=False), voice)
     # LauraTSE encodes a whole window each time, and the chunk is its end.
     pieces["context"] = [x[:, -(chunks.shape[1] // MEL_HOP) :] for x in pieces["context"]]
@@ -95,19 +94,21 @@ def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> lis
         return stage_row(manifest, stage, found[name], expected[name], chunks, places)
 
     chunks = len(chunks_of(manifest, found["output"][0]))
-    # Narrower formats may flip a close call, so their draws are held to their own logits.
-    logits = (expected if manifest.precision == "fp32" else found)["logits"][0]
-    chosen = np.take_along_axis(logits, found["tokens"][0, ..., None], -1)[..., 0]
-    halves = _halves(manifest, ~(chosen >= logits.max(-1) - TIE).reshape(chunks, -1))
-    tokens = "greedy tokens" if manifest.precision == "fp32" else "tokens against own logits"
-    return [
-        row("encoder: frames", "context"),
-        row("SELM prefill: logits", "logits", slice(1)),
-        row("SELM step: logits", "logits", slice(1, None)),
-        Row(tokens, [float(half.mean()) for half in halves], 0.0),
-        row("ARLM: latents", "latents"),
-        row("end to end: samples", "output"),
-    ]
+    rows, exact = [row("encoder: frames", "context")], manifest.precision == "fp32"
+    for name in (x for x in found if x.endswith("logits")):
+        # Narrower formats may flip a close call, so their draws are held to their own logits.
+        logits = (expected if exact else found)[name][0]
+        chosen = np.take_along_axis(logits, found[_tokens_of(name)][0, ..., None], -1)[..., 0]
+        halves = _halves(manifest, ~(chosen >= logits.max(-1) - TIE).reshape(chunks, -1))
+        stage = name.removesuffix("logits").rstrip("_") or "SELM"
+        tokens = "greedy tokens" if exact else "tokens against own logits"
+        rows += [
+            row(f"{stage} prefill: logits", name, slice(1)),
+            row(f"{stage} step: logits", name, slice(1, None)),
+            Row(f"{stage}: {tokens}", [float(half.mean()) for half in halves], 0.0),
+        ]
+    rows += [row("ARLM: latents", "latents")] if "latents" in found else []
+    return [*rows, row("end to end: samples", "output")]
 
 
 def whole_chunks_row(
@@ -125,6 +126,6 @@ def check_against_saved(backend: Backend, folder: Path) -> Report:
     with np.load(folder / EXPECTED, allow_pickle=False) as file:
         expected = dict(file)
     audio = expected["mixture"], expected["reference"]
-    rows = stage_rows(backend.manifest, record(backend, *audio, expected["tokens"]), expected)
+    rows = stage_rows(backend.manifest, record(backend, *audio, expected), expected)
     rows.append(whole_chunks_row(backend, *audio, record(backend, *audio)))
     return Report(backend.manifest.precision, backend.description, rows)

@@ -2,19 +2,19 @@
 
 from streamtse.errors import CheckpointError
 from streamtse.model.checkpoint import load_model, weights_hash
-from streamtse.model.config import ModelConfig
-from streamtse.model.network import Network
+from streamtse.model.families import config_from
+from streamtse.model.network import Model
 from streamtse.runtime.manifest import Manifest
 
 
-def source_model(manifest: Manifest, name: str | None = None) -> Network:
+def source_model(manifest: Manifest, name: str | None = None) -> Model:
     name = name or manifest.model
     cure = "Give the checkpoint that it was exported from with --model."
     try:
         model = load_model(name)
     except CheckpointError as error:
         raise CheckpointError(f"Cannot load {name}, this bundle's model. {cure}") from error
-    same_config = model.config == ModelConfig.from_dict(manifest.config)
+    same_config = model.config == config_from(manifest.config)
     if not same_config or weights_hash(model) != manifest.weights_sha256:
         raise CheckpointError(f"{name} is not the model in this bundle. {cure}")
     return model

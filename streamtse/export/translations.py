@@ -18,7 +18,8 @@ END = 2**31 - 1
 ELEMENTWISE = {
     "abs": "Abs", "add": "Add", "div": "Div", "exp": "Exp", "log": "Log", "maximum": "Max",
     "minimum": "Min", "mul": "Mul", "neg": "Neg", "relu": "Relu", "remainder": "Mod",
-    "round": "Round", "sigmoid": "Sigmoid", "sqrt": "Sqrt", "sub": "Sub", "tanh": "Tanh",
+    "round": "Round", "sigmoid": "Sigmoid", "sin": "Sin", "gelu": "Gelu",
+    "sqrt": "Sqrt", "sub": "Sub", "tanh": "Tanh",
     "matmul": "MatMul", "__and__": "And", "__or__": "Or",
 }  # fmt: skip
 COMPARISONS = {
@@ -85,7 +86,7 @@ def _as_given(
 # Types and shapes.
 
 
-@translates("alias", "contiguous", "detach", "to")
+@translates("alias", "contiguous", "detach", "dropout", "to")
 def _cast(g: Graph, out: Tensor, x: Traced, *_: Any, **__: Any) -> ir.Value:
     return g.value(x, out.dtype)
 
@@ -106,6 +107,11 @@ def _reshape(g: Graph, out: Tensor, x: Traced | ir.Value, *_: Any) -> ir.Value:
 @translates("expand", "expand_as")
 def _expand(g: Graph, out: Tensor, x: Traced | Tensor, *_: Any) -> Any:
     return x if _same_shape(x, out) else g.op("Expand", x, out.shape)
+
+
+@translates("repeat")
+def _repeat(g: Graph, out: Tensor, x: Traced, times: list[Size]) -> Any:
+    return x.value if _same_shape(x, out) else g.op("Tile", x, times)
 
 
 @translates("new_zeros", "zeros_like", "zeros")
@@ -217,6 +223,16 @@ def _square(g: Graph, out: Tensor, x: Traced) -> ir.Value:
     return g.op("Mul", x, x)
 
 
+@translates("pow")
+def _power(g: Graph, out: Tensor, x: Traced, exponent: int) -> ir.Value:
+    return g.op("Mul", x, _power(g, out, x, exponent - 1)) if exponent > 1 else x.value
+
+
+@translates("leaky_relu")
+def _leaky_relu(g: Graph, out: Tensor, x: Traced, slope: float) -> ir.Value:
+    return g.op("LeakyRelu", x, alpha=slope)
+
+
 @translates("floor_divide")
 def _floor_divide(g: Graph, out: Tensor, x: Traced, by: Size) -> ir.Value:
     divisor = g.value(by, out.dtype)
@@ -274,9 +290,10 @@ def _conv(
 
 @translates("conv_transpose1d")
 def _conv_transpose(
-    g: Graph, out: Tensor, x: Traced, weight: Tensor, bias: Tensor, stride: list[int]
-) -> ir.Value:
-    return g.op("ConvTranspose", x, weight, bias, strides=stride)
+    g: Graph, out: Tensor, x: Traced, weight: Tensor, bias: Tensor, stride: list[int],
+    padding: Any = (0,),
+) -> ir.Value:  # fmt: skip
+    return g.op("ConvTranspose", x, weight, bias, strides=stride, pads=2 * list(padding))
 
 
 @translates("scaled_dot_product_attention")

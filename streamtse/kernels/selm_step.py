@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.stack import Attention
 from streamtse.model.startse import SELM_PADDING, StarTSE
 from streamtse.runtime.cuda.kernel_runner import CONSTANTS
@@ -22,7 +22,7 @@ WARPS = 4
 INTEGER_STATE = ("tokens", "frame", "position", "prefix_length", "top_k")
 
 
-def supports(model: Network, formats: dict[str, str]) -> bool:
+def supports(model: Model, formats: dict[str, str]) -> bool:
     """The kernels are for StarTSE's ring, and an FP16 SELM with no convolution module."""
     kinds = {kind for name, kind in formats.items() if name.startswith("selm.")}
     return isinstance(model, StarTSE) and kinds == {"fp16"} and not model.config.selm.conv_kernel

@@ -4,29 +4,29 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 
 from streamtse.errors import CheckpointError
 from streamtse.files import staged
-from streamtse.model.config import PRESETS, ModelConfig
-from streamtse.model.families import network_for
-from streamtse.model.network import Network
+from streamtse.model.families import ALL_PRESETS, Config, config_from, network_for
+from streamtse.model.network import Model
 from streamtse.starter import STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
-RANDOM_MODELS = {"paper-random": "paper", "lauratse-random": "lauratse", "tiny-random": "tiny"}
+RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items() if name != "starter"}
 NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
 
 
-def random_model(config: ModelConfig, seed: int = 0) -> Network:
+def random_model(config: Config, seed: int = 0) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return network_for(config).eval()
 
 
-def save_checkpoint(model: Network, path: Path, dtype: torch.dtype = torch.float32) -> None:
+def save_checkpoint(model: Model, path: Path, dtype: torch.dtype = torch.float32) -> None:
     config = dataclasses.asdict(model.config)
     header = {"format_version": FORMAT_VERSION, "config": config, "untrained": model.untrained}
     tensors = {name: x.to("cpu", dtype).contiguous() for name, x in model.state_dict().items()}
@@ -34,7 +34,7 @@ def save_checkpoint(model: Network, path: Path, dtype: torch.dtype = torch.float
         draft.write_bytes(safetensors.torch.save(tensors, {"streamtse": json.dumps(header)}))
 
 
-def load_checkpoint(path: Path) -> Network:
+def load_checkpoint(path: Path) -> Model:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["streamtse"])
@@ -43,7 +43,7 @@ def load_checkpoint(path: Path) -> Network:
                     f"{path} has checkpoint format {header['format_version']}, but this release "
                     f"reads up to {FORMAT_VERSION}. Upgrade streamtse."
                 )
-            model = random_model(ModelConfig.from_dict(header["config"]))
+            model = random_model(config_from(header["config"]))
             model.untrained = header.get("untrained", False)
             model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -54,10 +54,10 @@ def load_checkpoint(path: Path) -> Network:
     return model
 
 
-def load_model(name: str) -> Network:
+def load_model(name: str) -> Model:
     """Load `starter`, `lauratse`, a seeded preset such as `paper-random`, or a checkpoint file."""
     if name in RANDOM_MODELS:
-        return random_model(PRESETS[RANDOM_MODELS[name]])
+        return random_model(RANDOM_MODELS[name])
     if name == "lauratse":
         from streamtse.model.hub import released_lauratse
 
@@ -66,12 +66,12 @@ def load_model(name: str) -> Network:
     if not path.is_file():
         raise CheckpointError(
             f"There is no model or checkpoint file {name}. "
-            "Choose starter, lauratse, paper-random or the path of a .safetensors checkpoint."
+            f"Choose {', '.join(NAMED_MODELS)} or the path of a .safetensors checkpoint."
         )
     return load_checkpoint(path)
 
 
-def weights_hash(model: Network) -> str:
+def weights_hash(model: Model) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode())

@@ -1,28 +1,46 @@
-"""Each model family's network and steps."""
+"""Each model family's config, network and steps, and the presets."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamtse.chunking import Chunking, Offline
-from streamtse.model.config import ModelConfig
+from streamtse.model import config
+from streamtse.model.gentse import GenTSE
+from streamtse.model.gentse_config import GENTSE_PRESETS, GenConfig
+from streamtse.model.gentse_steps import GenSteps
 from streamtse.model.lauratse import LauraTSE
 from streamtse.model.lauratse_steps import LauraSteps
-from streamtse.model.network import Network
+from streamtse.model.network import Model
 from streamtse.model.ring import CachedAttention
 from streamtse.model.startse import StarTSE
 from streamtse.model.startse_steps import StarSteps
 from streamtse.model.steps import Steps
 
-FAMILIES: dict[str, tuple[type[Network], Any]] = {
-    "startse": (StarTSE, StarSteps),
-    "lauratse": (LauraTSE, LauraSteps),
+Config = config.ModelConfig | GenConfig
+
+
+class Family(NamedTuple):
+    config: Any
+    network: Any
+    steps: Any
+
+
+FAMILIES = {
+    "startse": Family(config.ModelConfig, StarTSE, StarSteps),
+    "lauratse": Family(config.ModelConfig, LauraTSE, LauraSteps),
+    "gentse": Family(GenConfig, GenTSE, GenSteps),
 }
+ALL_PRESETS: dict[str, Config] = {**config.PRESETS, **GENTSE_PRESETS}
 
 
-def network_for(config: ModelConfig) -> Network:
-    return FAMILIES[config.family][0](config)
+def config_from(values: dict[str, Any]) -> Config:
+    return FAMILIES[values.get("family", "startse")].config.from_dict(values)
+
+
+def network_for(sizes: Config) -> Any:
+    return FAMILIES[sizes.family].network(sizes)
 
 
 def steps_for(
-    model: Network, chunking: Chunking | Offline, attention: type[CachedAttention] = CachedAttention
+    model: Model, chunking: Chunking | Offline, attention: type[CachedAttention] = CachedAttention
 ) -> Steps:
-    return FAMILIES[model.config.family][1](model, chunking, attention)
+    return FAMILIES[model.config.family].steps(model, chunking, attention)

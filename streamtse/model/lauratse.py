@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import MEL_HOP
+from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
 from streamtse.model.layout import Layout
 from streamtse.model.network import Network
@@ -70,3 +70,8 @@ class LauraTSE(Network):
         x = self.arlm_block(self.joined(reference, context), tokens)
         latents = self.arlm(x, _seeing_all(x), slice(-tokens.shape[1], None))
         return PassageOutputs(context, logits, latents)
+
+    def _all_latents(
+        self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking
+    ) -> Tensor:
+        return self(mixture, reference, tokens).latents

@@ -1,23 +1,46 @@
-"""The parts that StarTSE and its parent LauraTSE have in common. They differ in their sequences."""
+"""What every family's model offers, and the parts that StarTSE and its parent LauraTSE share."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from streamtse.chunking import Chunking
+from streamtse.chunking import CODEC_HOP, Chunking
 from streamtse.model.codebooks import Codebooks
 from streamtse.model.codecs import DELAY_SAMPLES, EnvelopeCodec, SeanetCodec
 from streamtse.model.config import MEL_BANDS, TOKENS_PER_FRAME, ModelConfig
 from streamtse.model.features import Features, after_silence
 from streamtse.model.stack import Stack, sinusoids
 
+Draw = Callable[[int, tuple[int, ...]], Tensor]  # tokens below a size, in a shape
 
-class Network(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+
+class Model(nn.Module):
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
         self.untrained = False  # set on weights that are only a starting point for training
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def vocabularies(self) -> dict[str, Tensor]:
+        """For each language model, the vectors [books, size, any] whose sum is a frame's input."""
+        raise NotImplementedError
+
+    def exercise(self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw) -> None:
+        """Run every layer that a bundle has, on drawn tokens."""
+        raise NotImplementedError
+
+
+class Network(Model):
+    config: ModelConfig
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
         dimension = config.dimension
         self.features = Features(config)
         self.encoder = Stack(config.encoder, MEL_BANDS, dimension)
@@ -31,8 +54,17 @@ class Network(nn.Module):
         self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
 
     def vocabularies(self) -> dict[str, Tensor]:
-        """For each language model, the vectors [books, size, any] whose sum is a frame's input."""
         return {"selm": self.codebooks.entries[:TOKENS_PER_FRAME]}
+
+    def exercise(self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw) -> None:
+        shape = len(mixture), mixture.shape[1] // CODEC_HOP, TOKENS_PER_FRAME
+        tokens = draw(self.config.codebook_size, shape)
+        self.decode(self._all_latents(mixture, reference, tokens, chunking), mixture, chunking)
+
+    def _all_latents(
+        self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking
+    ) -> Tensor:
+        raise NotImplementedError
 
     def token_logits(self, selm_output: Tensor, with_end: bool = False) -> Tensor:
         logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))

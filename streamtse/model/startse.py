@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import Chunking
+from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
 from streamtse.model.features import after_silence
 from streamtse.model.layout import Layout
@@ -167,3 +167,9 @@ class StarTSE(Network):
         logits = self.logits(context, tokens, enrolment, chunking)
         latents = self.latents(context, tokens, enrolment, chunking)
         return Outputs(enrolment, context, logits, latents)
+
+    def _all_latents(
+        self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking
+    ) -> Tensor:
+        frames = torch.full((len(mixture),), reference.shape[1] // MEL_HOP)
+        return self(mixture, reference, frames, tokens, chunking).latents

@@ -5,6 +5,7 @@ what enrolment gives.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 
 from streamtse.chunking import Chunking, Offline, Stretch
 from streamtse.model.codecs import DELAY_SAMPLES, SeanetCodec
-from streamtse.model.network import Network
-from streamtse.model.ring import Ring, Tensors, if_active
+from streamtse.model.network import Model
+from streamtse.model.ring import Tensors, if_active
 from streamtse.model.sampling import sample
 
 State = Mapping[str, Tensor]
@@ -22,12 +23,13 @@ State = Mapping[str, Tensor]
 class Steps(nn.Module):
     """What every family's steps share: drawing tokens, and turning a chunk's latents into sound."""
 
-    selm_ring: Ring
+    model: Any
 
-    def __init__(self, model: Network, chunking: Chunking | Offline) -> None:
+    def __init__(self, model: Model, chunking: Chunking | Offline) -> None:
         super().__init__()
         model.config.require_cacheable()
         self.model, self.chunking = model, chunking
+        self.offline = isinstance(chunking, Offline)
         self.generative = isinstance(model.codec, SeanetCodec)
         self.rereads_latents = self.generative and model.config.history == "one"
         self.first_codec = "codec_first" if self.rereads_latents else "codec"
@@ -48,7 +50,7 @@ class Steps(nn.Module):
         raise NotImplementedError
 
     def zeros(self, slots: int) -> Tensors:
-        device = self.model.task.device
+        device = self.model.device
         return {name: torch.zeros_like(x, device=device) for name, x in self.inputs(slots).items()}
 
     @staticmethod

@@ -19,11 +19,14 @@ from streamtse.runtime.chunk_loop import ChunkLoop, starting_state
 from streamtse.runtime.chunker import Chunker
 from streamtse.runtime.manifest import check_max_streams
 from streamtse.runtime.packets import Audio, Packets, Pcm
-from streamtse.runtime.passages import Published, Segmenter, WindowLoop, encoded_reference
+from streamtse.runtime.passages import SPEAKERS
+from streamtse.runtime.published import as_published
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.scheduler import Scheduler
+from streamtse.runtime.segments import Segmenter
 from streamtse.runtime.stream import Stream
 from streamtse.runtime.voice import Voice
+from streamtse.runtime.windows import WindowLoop
 
 if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
@@ -57,7 +60,7 @@ class Extractor:
         self._scheduler = Scheduler(backend, self.max_streams)
         # For asyncio. A stream waits for its turn in a thread, and they start only as needed.
         self._threads = ThreadPoolExecutor(self.max_streams + 1, "streamtse")
-        self._rereads = manifest.config["family"] == "lauratse"
+        self._speaker = SPEAKERS.get(manifest.config["family"])  # None for StarTSE
         self._starts: WeakKeyDictionary[Voice, dict[str, Array]] = WeakKeyDictionary()
         if manifest.untrained:
             warnings.warn(
@@ -87,10 +90,12 @@ class Extractor:
         """
         manifest, packets = self.backend.manifest, Packets(channels, channel, pcm)
         delay = manifest.chunking.samples + manifest.delay_samples
-        loop = partial(self._begin, WindowLoop if self._rereads else ChunkLoop, voice, seed, top_k)
-        return Stream(
-            lambda: Chunker(loop(), manifest), delay, sample_rate, packets, max_attenuation_db
-        )
+
+        def begin() -> Chunker:
+            driver = self._begin(voice, seed, top_k)
+            return Chunker(WindowLoop(driver) if self._speaker else driver, manifest)
+
+        return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
 
     async def open_async(self, voice: Voice, *arguments: Any, **options: Any) -> "AsyncStream":
         """`open`, for asyncio."""
@@ -127,19 +132,20 @@ class Extractor:
         if not (mixture.any() and reference.any()):
             raise AudioError("The mixture or the reference is silent. Check how it was saved.")
         sampling = self._sampling(seed, top_k)
-        return Published(self.backend, self._scheduler, mixture, reference, *sampling).output
+        return as_published(self.backend, self._scheduler, mixture, reference, *sampling)
 
     def _open_offline(
         self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None,
         *, max_attenuation_db: float = float("inf"), **form: Any,
     ) -> Stream:  # fmt: skip
         delay, packets = self.backend.manifest.offline.segment_samples, Packets(**form)
-        begin = partial(self._begin, Segmenter, voice, seed, top_k)
-        return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
+        begin = partial(self._begin, voice, seed, top_k)
+        return Stream(lambda: Segmenter(begin()), delay, sample_rate, packets, max_attenuation_db)
 
-    def _begin(self, driver: Any, voice: Voice, seed: int, top_k: int | None) -> Any:
+    def _begin(self, voice: Voice, seed: int, top_k: int | None) -> Any:
         sampling = self._sampling(seed, top_k)
         self._scheduler.check_room()  # before the cost of enrolment
+        driver = self._speaker or ChunkLoop
         return driver(self.backend, self._scheduler, self._start(voice), *sampling)
 
     def _sampling(self, seed: int, top_k: int | None) -> tuple[int, int]:
@@ -156,7 +162,7 @@ class Extractor:
                 f"Expected a Voice, but got {type(voice).__name__}. Make one with `enroll`."
             )
         if voice not in self._starts:
-            enrol = encoded_reference if self._rereads else starting_state
+            enrol = self._speaker.enroll if self._speaker else starting_state
             length = self.backend.manifest.reference_samples
             with self._scheduler.turn():
                 self._starts[voice] = enrol(self.backend, voice.samples[-length:])

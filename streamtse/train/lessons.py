@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
+from streamtse.model.codebooks import nearest
 from streamtse.model.config import TOKENS_PER_FRAME
+from streamtse.model.gentse import GenTSE, on_grid
 from streamtse.model.startse import Enrolment, StarTSE
 from streamtse.train.kmeans import fit_codebooks
 from streamtse.train.mixing import Batch
@@ -83,4 +85,32 @@ class StarLesson(Lesson):
         return model.decode(latents, self._batch.mixture, self._chunking)
 
 
-LESSONS: dict[str, type[Lesson]] = {"startse": StarLesson}
+class GenLesson(Lesson):
+    FROZEN, SPEAKING = ("encoder", "centroids", "codec"), "acoustic"
+
+    def __init__(self, model: GenTSE, batch: Batch, chunking: Chunking) -> None:
+        self._heard = model.encode(on_grid(batch.reference)), model.encode(batch.mixture)
+        self.tokens = {
+            "semantic": nearest(model.semantic_frames(batch.target), model.centroids.weight),
+            "acoustic": nearest(model.acoustic_frames(batch.target), model.codec.entries),
+        }
+
+    @staticmethod
+    def fit_centroids(model: GenTSE, batches: list[Batch]) -> None:
+        frames = [model.semantic_frames(batch.target).flatten(0, 1) for batch in batches]
+        fit_codebooks(model.centroids.weight[None], torch.cat(frames))
+
+    @staticmethod
+    def fit_untrained_codec(model: GenTSE, batches: list[Batch]) -> None:
+        GenLesson.fit_centroids(model, batches)
+        frames = [model.acoustic_frames(batch.target).flatten(0, 1) for batch in batches]
+        fit_codebooks(model.codec.entries[None], torch.cat(frames))
+
+    def logits(self, model: GenTSE, inputs: Staged) -> Staged:
+        return {stage: model.logits(stage, *self._heard, self.tokens | inputs) for stage in inputs}
+
+    def audio(self, model: GenTSE, tokens: Tensor) -> Tensor:
+        return model.codec(tokens)
+
+
+LESSONS: dict[str, type[Lesson]] = {"startse": StarLesson, "gentse": GenLesson}

@@ -42,7 +42,7 @@ class Trainer:
             model = first_model(recipe)
             torch.manual_seed(recipe.seed)
             self._objective = objective_for(recipe, model, len(recordings)).to(accelerator.device)
-            if model.config.codec != "envelope" and not recipe.start_from:
+            if model.config.codec != "envelope" and not recipe.has_trained_codec:
                 self._say(
                     "The codec is random and stays so: this model can learn tokens, not sound."
                 )
@@ -61,7 +61,7 @@ class Trainer:
         self._progress = self._folder.resume(self._parts)
         if not self._progress.step:
             fitting = self._set(self._mixer, FITTING_BATCHES)
-            self._objective.begin(training, fitting, from_scratch=not recipe.start_from)
+            self._objective.begin(training, fitting, from_scratch=not recipe.has_trained_codec)
         self._replica, self._optimiser = accelerator.prepare(self._objective, optimiser)
 
     def run(self) -> None:

@@ -39,11 +39,20 @@ class Preference(_Table):
     top_k: int = Field(default=16, ge=2)
 
 
+class Pretrained(_Table):
+    """GenTSE's frozen parts: two names on Hugging Face or folders, and a safetensors file."""
+
+    wavlm: str | None = None
+    dac: str | None = None
+    codec: str | None = None
+
+
 class Recipe(_Table):
     preset: str | None = None
     model: dict[str, Any] = {}
     start_from: str | None = None
-    phase: Literal["teacher", "flc", "dpo"] = "teacher"
+    pretrained: Pretrained = Pretrained()
+    phase: Literal["kmeans", "teacher", "flc", "dpo"] = "teacher"
     frozen: list[str] = []
     minutes: PositiveFloat | None = None
     steps: PositiveInt | None = None
@@ -73,6 +82,8 @@ class Recipe(_Table):
             "give either minutes or steps": (self.minutes is None) == (self.steps is None),
             "give a preset or start_from": not (self.preset or self.start_from),
             "flc and dpo need start_from": self.phase in ("flc", "dpo") and not self.start_from,
+            "[pretrained] is for phase kmeans, with no start_from": self.pretrained != Pretrained()
+            and (self.phase != "kmeans" or self.start_from),
             "snr_db must be [lowest, highest]": self.snr_db[0] > self.snr_db[1],
             "shares need augment = true": not self.augment and self.shares != Shares(),
         }
@@ -95,6 +106,10 @@ class Recipe(_Table):
 
     def progress(self, step: int, seconds: float) -> float:
         return step / self.steps if self.steps else seconds / (60 * (self.minutes or math.inf))
+
+    @property
+    def has_trained_codec(self) -> bool:
+        return bool(self.start_from or self.pretrained.codec)
 
     @property
     def longest_crop_seconds(self) -> float:

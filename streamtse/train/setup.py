@@ -11,12 +11,17 @@ from pydantic import TypeAdapter, ValidationError
 from streamtse.errors import SettingError
 from streamtse.evaluation.judges import mos_scorer
 from streamtse.model.checkpoint import load_model, random_model
-from streamtse.model.config import PRESETS
+from streamtse.model.families import ALL_PRESETS
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.objective import Objective
 from streamtse.train.recipe import Recipe
-from streamtse.train.token_objectives import DirectPreference, FrozenConditioning, TeacherForcing
+from streamtse.train.token_objectives import (
+    Clustering,
+    DirectPreference,
+    FrozenConditioning,
+    TeacherForcing,
+)
 
 # What a warm start may lack or leave behind: a new refiner, and LauraTSE's start marker.
 OPTIONAL_WEIGHTS = r"codec\.refiner\..*|start"
@@ -25,11 +30,20 @@ MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
 
 
 def first_model(recipe: Recipe) -> Any:
-    if recipe.preset and recipe.preset not in PRESETS:
-        raise SettingError(f"There is no preset {recipe.preset!r}. Choose {', '.join(PRESETS)}.")
+    if recipe.preset and recipe.preset not in ALL_PRESETS:
+        raise SettingError(f"There is no preset {recipe.preset}. Choose {', '.join(ALL_PRESETS)}.")
     source = load_model(recipe.start_from) if recipe.start_from else None
-    base: Any = PRESETS[recipe.preset] if recipe.preset else source and source.config
-    model = random_model(_changed(base, recipe.model), recipe.seed)
+    base: Any = ALL_PRESETS[recipe.preset] if recipe.preset else source and source.config
+    config = _changed(base, recipe.model)
+    if recipe.phase == "kmeans" and config.family != "gentse":
+        raise SettingError("Only GenTSE has a kmeans phase. Leave it out.")
+    if recipe.phase == "kmeans":
+        from streamtse.train.pretrained_parts import with_pretrained_parts
+
+        model = with_pretrained_parts(config, recipe.pretrained, recipe.seed)
+        model.untrained = True
+    else:
+        model = random_model(config, recipe.seed)
     if source:
         ours, theirs = model.state_dict(), source.state_dict()
         shapes = [{(name, x.shape) for name, x in state.items()} for state in (ours, theirs)]
@@ -71,6 +85,8 @@ def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
         if recipe.phase != "teacher":
             raise SettingError(f"Phase {recipe.phase} is for generative models. Leave it out.")
         objective = FilterObjective(model, weights, speakers)
+    elif recipe.phase == "kmeans":
+        objective = Clustering(model, weights)
     elif recipe.phase == "dpo":
         scorer = mos_scorer(recipe.preference.scorer)
         objective = DirectPreference(model, weights, recipe.preference, scorer)

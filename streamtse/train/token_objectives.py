@@ -1,4 +1,4 @@
-"""The phases that train a generative model: teacher forcing, frozen-LM conditioning and DPO."""
+"""The phases that train a generative model: k-means, teacher forcing, FLC and DPO."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
+from streamtse.model.codebooks import nearest
 from streamtse.runtime.samples import Samples
 from streamtse.train.corpus import Corpus
-from streamtse.train.lessons import LESSONS, Lesson, Staged
+from streamtse.train.lessons import LESSONS, GenLesson, Lesson, Staged
 from streamtse.train.mixing import Batch
 from streamtse.train.objective import Objective, Terms, full_precision
 from streamtse.train.recipe import Preference
@@ -20,6 +21,26 @@ from streamtse.train.recipe import Preference
 def _surprise(logits: Tensor, tokens: Tensor) -> Tensor:
     """Each token's negative log-likelihood, [rows, tokens]."""
     return -logits.float().log_softmax(-1).gather(-1, tokens[..., None]).flatten(1)
+
+
+class Clustering(Objective):
+    """GenTSE's semantic tokens: Lloyd's method on a few batches, then gradient steps on many."""
+
+    WEIGHTS: ClassVar = {"distortion": 1.0}
+
+    def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
+        super().__init__(model, weights)
+        model.requires_grad_(False).centroids.requires_grad_(True)
+
+    @torch.no_grad()
+    def begin(self, corpus: Corpus, batches: list[Batch], from_scratch: bool) -> None:
+        fit = GenLesson.fit_untrained_codec if from_scratch else GenLesson.fit_centroids
+        fit(self.model, batches)
+
+    def terms(self, batch: Batch, chunking: Chunking) -> Terms:
+        with full_precision(batch.target):
+            frames, centroids = self.model.semantic_frames(batch.target), self.model.centroids
+            return {"distortion": F.mse_loss(centroids(nearest(frames, centroids.weight)), frames)}
 
 
 class TeacherForcing(Objective):

@@ -18,6 +18,18 @@ class Arena:
             self.offsets[name] = self.size
             self.size += spec.nbytes + -spec.nbytes % ALIGNMENT
 
+    def copies(self, updates: Mapping[str, str]) -> list[list[int]]:
+        """[to, from, bytes] for each run of states that lie side by side, as their sources do."""
+        runs: list[list[int]] = []
+        for new, state in updates.items():
+            size = self.buffers[state].nbytes + -self.buffers[state].nbytes % ALIGNMENT
+            places = [self.offsets[state], self.offsets[new]]
+            if runs and places == [start + runs[-1][2] for start in runs[-1][:2]]:
+                runs[-1][2] += size
+            else:
+                runs.append([*places, size])
+        return runs
+
     def views(self, memory: Array, sizes: Mapping[str, int]) -> dict[str, Array]:
         """Each buffer as an array over `memory`, from its first aligned byte."""
         start = -memory.ctypes.data % ALIGNMENT

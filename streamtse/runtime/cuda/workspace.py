@@ -42,7 +42,10 @@ class DeviceWorkspace:
         inputs = {name: buffers[name] for name in CHUNK_INPUTS if name in buffers}
         outputs = {k: spec for k, spec in buffers.items() if k == CHUNK_OUTPUT and not spec.stretch}
         # The inputs lead both arenas, so that one copy moves them all.
-        self._arena, staging = Arena(inputs | buffers), Arena(inputs | outputs)
+        # A graph's states, and their new values, lie side by side for the same reason.
+        updates = (manifest.graphs[graph].updates for graph in runners)
+        paired = {name: buffers[name] for x in updates for name in (*x.values(), *x)}
+        self._arena, staging = Arena(inputs | paired | buffers), Arena(inputs | outputs)
         with resources.current():
             self._base = resources.allocate(self._arena.size)
             self._addresses = {name: self._base + at for name, at in self._arena.offsets.items()}
@@ -145,7 +148,6 @@ class DeviceWorkspace:
             self._bound[graph].launch(stream)
             if self._bound[graph].updates_state:
                 continue
-            for new, state in self._manifest.graphs[graph].updates.items():
-                places = self._addresses[state], self._addresses[new]
-                size = self._manifest.tensors[state].nbytes
+            for state, new, size in self._arena.copies(self._manifest.graphs[graph].updates):
+                places = self._base + state, self._base + new
                 self.resources.call("cuMemcpyDtoDAsync", *places, size, stream)

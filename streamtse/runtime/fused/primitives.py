@@ -11,6 +11,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, register_jitable
 
 Pointer = Any
@@ -47,7 +48,7 @@ def at(typing: Any, pointer: Any, index: Any) -> Any:
 @intrinsic
 def view(typing: Any, source: Any, dtype: Any) -> Any:
     """An array, an address or a pointer, as a pointer to this type."""
-    wanted = types.CPointer(dtype.instance_type)
+    wanted = CPointer(dtype.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         value = values[0]

@@ -42,14 +42,14 @@ class Shape(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Rows of `count` places for each of some sequences, on their way through a stack."""
+    """Rows of so many `places` for each of some sequences, on their way through a stack."""
 
     me: Member
     shape: Shape
     memory: Pointer
     parts: Pointer  # [layers, LAYER_PARTS]
     sequences: int
-    count: int
+    places: int
     sights: Pointer  # [sequences, a Sight]
     caches: Pointer  # addresses, [sequences, layers]
     cache_tiles: int
@@ -89,7 +89,7 @@ def _share(count: int, part: int, parts: int) -> tuple[int, int]:
 @inner
 def add_and_normalise(p: Pass, first: int, adds: bool, norm: int, limit: int) -> None:
     """Add the result to the residual rows from `first` on, and make their norm the next input."""
-    rows, width = p.sequences * p.count - first, p.shape.width
+    rows, width = p.sequences * p.places - first, p.shape.width
     tasks, affine = min(rows, p.me.threads), view(at(p.memory, norm), float32)
     while takes_task(p.me, tasks):
         task = task_of(p.me)
@@ -105,7 +105,7 @@ def add_and_normalise(p: Pass, first: int, adds: bool, norm: int, limit: int) ->
 @inner
 def _activate(p: Pass, first: int, activation: int, following: Matrix) -> None:
     """Make the result the next input."""
-    rows, width = p.sequences * p.count - first, following.inputs
+    rows, width = p.sequences * p.places - first, following.inputs
     tasks = min(rows, p.me.threads)
     while takes_task(p.me, tasks):
         task = task_of(p.me)
@@ -121,7 +121,7 @@ def _activate(p: Pass, first: int, activation: int, following: Matrix) -> None:
 
 @inner
 def project(p: Pass, first: int, matrix: Matrix) -> None:
-    rows, tiles = p.sequences * p.count - first, tiles_for(matrix.outputs)
+    rows, tiles = p.sequences * p.places - first, tiles_for(matrix.outputs)
     blocks, parts = (rows + ROWS_IN_CACHE - 1) // ROWS_IN_CACHE, min(tiles, p.me.threads)
     while takes_task(p.me, blocks * parts):
         task = task_of(p.me)
@@ -136,7 +136,7 @@ def project(p: Pass, first: int, matrix: Matrix) -> None:
 @inner
 def _attention(p: Pass, layer: int, first: int, step: int) -> None:
     """A task for each head, from its projections to its part of the result."""
-    heads, width, count = p.shape.heads, p.shape.width // p.shape.heads, p.count
+    heads, width, count = p.shape.heads, p.shape.width // p.shape.heads, p.places
     parts, rows = at(p.parts, layer * len(LAYER_PARTS)), p.sequences * count
     projections, table = matrix_at(p.memory, parts[PROJECTIONS]), matrix_at(p.memory, parts[TABLE])
     tiles, out_stride = tiles_for(3 * width), tiles_for(p.shape.width) * TILE
@@ -179,7 +179,7 @@ def through_layers(p: Pass, kept: int, step: int, limit: int) -> None:
     """
     for layer in range(p.shape.layers):
         parts = at(p.parts, layer * len(LAYER_PARTS))
-        first = p.count - kept if layer == p.shape.layers - 1 else 0
+        first = p.places - kept if layer == p.shape.layers - 1 else 0
         output, expand = matrix_at(p.memory, parts[OUTPUT]), matrix_at(p.memory, parts[EXPAND])
         contract = matrix_at(p.memory, parts[CONTRACT])
         own_limit = matrix_at(p.memory, parts[PROJECTIONS]).limit
@@ -191,4 +191,4 @@ def through_layers(p: Pass, kept: int, step: int, limit: int) -> None:
         project(p, first, expand)
         _activate(p, first, RELU if p.shape.relu else SILU, contract)
         project(p, first, contract)
-    add_and_normalise(p, p.count - kept, True, p.shape.output_norm, limit)
+    add_and_normalise(p, p.places - kept, True, p.shape.output_norm, limit)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 
 from streamtse.runtime.fused import TILE
@@ -30,13 +31,13 @@ VECTORS = {
 }
 PORTABLE = Vectors(4, 24, None)
 ARGUMENTS = {
-    "rows": numba.int64, "x": types.CPointer(numba.int16), "x_stride": numba.int64,
-    "row_scales": types.CPointer(numba.float32),
-    "cells": types.CPointer(numba.int8), "cell_bytes": numba.int64, "pairs": numba.int64,
-    "ahead": types.CPointer(numba.int8), "ahead_step": numba.int64,
-    "scales": types.CPointer(numba.float32),
-    "addend": types.CPointer(numba.float32), "addend_stride": numba.int64,
-    "out": types.CPointer(numba.float32), "out_stride": numba.int64,
+    "rows": numba.int64, "x": CPointer(numba.int16), "x_stride": numba.int64,
+    "row_scales": CPointer(numba.float32),
+    "cells": CPointer(numba.int8), "cell_bytes": numba.int64, "pairs": numba.int64,
+    "ahead": CPointer(numba.int8), "ahead_step": numba.int64,
+    "scales": CPointer(numba.float32),
+    "addend": CPointer(numba.float32), "addend_stride": numba.int64,
+    "out": CPointer(numba.float32), "out_stride": numba.int64,
 }  # fmt: skip
 
 

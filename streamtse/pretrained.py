@@ -1,0 +1,35 @@
+"""Loading a `transformers` model by name: whole, and without running its code."""
+
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from streamtse.errors import SettingError
+
+CAUSE_LENGTH = 160
+
+
+def pretrained(kind: str, name: str) -> Any:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, report = getattr(transformers, kind).from_pretrained(
+        name, output_loading_info=True, dtype=torch.float32, trust_remote_code=False
+    )
+    if missing := [key for key in report["missing_keys"] if "masked_spec_embed" not in key]:
+        raise ValueError(f"{name} has no weights for {min(missing)}")
+    return model.requires_grad_(False)
+
+
+@contextmanager
+def loading(what: str, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # from a hub's client, or from any library under the model
+        cause = textwrap.shorten(str(error) or type(error).__name__, CAUSE_LENGTH).rstrip(".")
+        missing = isinstance(error, ImportError)
+        cure = f'Run: pip install ".[{extra}]"' if missing else "Check its name and the network"
+        raise SettingError(f"Cannot load {what} ({cause}). {cure}.") from error
