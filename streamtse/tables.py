@@ -35,7 +35,8 @@ def read_table(
 
     def header(place: tuple[int, str]) -> list[str]:
         cells = next(csv.reader([lines[place[0]]], delimiter=place[1], skipinitialspace=True), [])
-        return [(aliases or {}).get(name := cell.strip().lower(), name) for cell in cells]
+        names = ("_".join(cell.lower().split()) for cell in cells)
+        return [(aliases or {}).get(name, name) for name in names]
 
     try:
         places = itertools.product(range(min(len(lines), MAX_TITLE_LINES)), ",;\t")

@@ -23,6 +23,12 @@ def rewrite(path, change):
     path.write_bytes(safetensors.torch.save(tensors, {"streamtse": json.dumps(header)}))
 
 
+def test_a_config_that_lacks_the_optional_switches_opens(tmp_path):
+    path = weights_file(tmp_path / "a.safetensors")
+    rewrite(path, lambda x, _: [x["config"].pop(key) for key in ("refiner_width", "arlm_input")])
+    assert load_model(str(path)).config == tiny_model().config
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

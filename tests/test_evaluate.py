@@ -36,7 +36,7 @@ def test_mixing_and_scoring_agree_on_decibels():
     "text",
     [
         HEADER + "a.wav,b.wav,c.wav,1.5\n",
-        "\ufeffMy list\r\n\r\nid;Target;Interferer;Reference; SNR_dB\r\n"
+        "\ufeffMy list\r\n\r\nid;Target;Interferer;Reference; SNR dB\r\n"
         ";;;;\r\n1;a.wav;b.wav;c.wav;1,5",
         'snr_db\ttarget\tinterferer\treference\n\n1.5\t"a.wav"\tb.wav \tc.wav\n',
     ],
@@ -58,6 +58,7 @@ def test_lists_as_people_save_them(tmp_path, text):
         (HEADER + "a,b,c,1\nTotal,,,1\n", "Line 3"),
         (HEADER + "a,b,c,1\n", "There is no file"),
         ("mixture_ID,source_1_path,source_2_path\n1-1-1_2-1-1,a,b\n", "only one utterance"),
+        ("mixture_ID,source_1_path,source_2_path,source_1_gain\n1_2,a,b,1\n", "only one source"),
     ],
 )
 def test_a_bad_list_names_its_fault(tmp_path, text, cause):

@@ -42,6 +42,7 @@ KINDS = {
     "startse": ((160, "int8", "--context", 0.5), {}),
     "batched": ((160, "int8", "--context", 0.5, "--max-streams", 3), {}),
     "offline": ((None, "int8", "--context", 2), LAURA),
+    "codec": ((160, "int8", "--max-streams", 2), {"encoder": StackConfig(16, 2, 32, 1, 3)}),
     "windows": ((560, "int8"), LAURA),
 }
 
@@ -53,12 +54,12 @@ def fused(bundle, monkeypatch):
     def make(kind):
         if kind == "gentse":
             return bundle("gentse-tiny-random", None, "int8")
-        return bundle(None, *KINDS[kind][0], **KINDS[kind][1] | UNEVEN)
+        return bundle(None, *KINDS[kind][0], **UNEVEN | KINDS[kind][1])
 
     return make
 
 
-@pytest.mark.parametrize("kind", ["startse", "offline", "windows", "gentse"])
+@pytest.mark.parametrize("kind", ["startse", "offline", "windows", "gentse", "codec"])
 def test_they_match_pytorch_and_any_number_of_threads_agree(fused, kind):
     folder = fused(kind)
     assert max(worst_errors(folder).values()) <= 2e-2

@@ -54,6 +54,12 @@ def test_lauratse_matches_pytorch(on_card, chunk):
     assert max(worst_errors(on_card(chunk=chunk, context=1.2, **LAURA), "cuda").values()) <= 1e-2
 
 
+def test_gentse_matches_pytorch(on_card):
+    pytest.importorskip("transformers")
+    folder = on_card("fp16", "gentse-tiny-random", None, context=1.2)
+    assert max(worst_errors(folder, "cuda").values()) <= 1e-2
+
+
 def test_streams_share_a_card_and_packet_size_does_not_matter(on_card):
     extractor = Extractor(on_card())
     expected = extractor.extract(MIXTURE, VOICE)

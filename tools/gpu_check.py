@@ -18,12 +18,6 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 CHECK_SECONDS, BENCHMARK_SECONDS = 360, 110
-COMMANDS = {
-    "pytest": "pytest:console_main",
-    "streamtse": "streamtse.cli.main:main",
-    "export-engines": "streamtse.cli.export:export_engines",
-    "bench-rtf": "streamtse.cli.bench:bench_rtf",
-}
 
 
 class Step(NamedTuple):
@@ -35,11 +29,11 @@ class Step(NamedTuple):
 
 def run(deadline: float, name: str, *arguments: object) -> Step:
     began, words = time.monotonic(), list(map(str, arguments))
-    program = f"import pkgutil, sys; sys.exit(pkgutil.resolve_name({COMMANDS[name]!r})())"
+    module = [name] if name == "pytest" else ["streamtse", name]
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-c", program, *words], stdout=log, stderr=log, cwd=ROOT,
+            [sys.executable, "-u", "-m", *module, *words], stdout=log, stderr=log, cwd=ROOT,
             env=os.environ | {"PYTHONPATH": paths}, start_new_session=True,
         )  # fmt: skip
         try:
@@ -77,7 +71,7 @@ def main() -> None:
                 "tensorrt" if has_engines else "onnx",
             ]
             steps.append(run(deadline, "export-engines", *options, "-o", bundle))
-            steps.append(run(deadline, "streamtse", "verify", bundle))
+            steps.append(run(deadline, "verify", bundle))
         steps.append(tests.result())  # timing starts once the card is otherwise idle
         source = ["--bundle", bundle] if bundle.exists() else ["--no-engines"]
         steps.append(

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import torch
 from tabulate import tabulate
 from torch import nn
 
@@ -24,7 +26,7 @@ MAX_INT8_ERROR = 2.5e-2
 MIN_INT8_CONV_WEIGHTS = 90_000
 # What these lose reaches every later layer, and they take a small part of the time.
 SENSITIVE_LAYERS = r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
-# Smaller stacks take too little time to be worth loading Numba for.
+# Smaller stacks, or a smaller codec, take too little time to be worth loading Numba for.
 MIN_FUSED_WEIGHTS = 1_000_000
 
 
@@ -72,7 +74,7 @@ def calibrate(
         plan.formats[name] = "fp16" if on_gpu else "int16" if name in exact else "fp32"
         if on_gpu and (fault := _fp16_fault(found)):
             plan.formats[name], plan.reasons[name] = "fp32", fault
-        elif precision == "int8" and _gains_from_int8(name, layer, on_gpu):
+        elif precision == "int8" and _gains_from_int8(name, layer, name in exact):
             if found.int8_error <= MAX_INT8_ERROR:
                 plan.formats[name] = "int8"
             else:
@@ -81,12 +83,16 @@ def calibrate(
 
 
 def _fusable(model: Model) -> list[str]:
-    modules = dict(model.named_modules())
-    stacks = {name: x for name, x in modules.items() if isinstance(x, Stack)}
-    weights = sum(x.numel() for stack in stacks.values() for x in stack.parameters())
-    if weights < MIN_FUSED_WEIGHTS or any(x.config.conv_kernel for x in stacks.values()):
-        return []
-    return [*stacks, *(name for name, x in modules.items() if isinstance(x, SeanetDecoder))]
+    stacks = {name: x for name, x in model.named_children() if isinstance(x, Stack)}
+    codecs = {name: x for name, x in model.named_modules() if isinstance(x, SeanetDecoder)}
+    plain = not any(stack.config.conv_kernel for stack in stacks.values())
+    groups: list[dict[str, Any]] = [stacks, codecs] if plain else [codecs]
+    return [
+        name
+        for group in groups
+        if sum(map(torch.numel, nn.ModuleList(group.values()).parameters())) >= MIN_FUSED_WEIGHTS
+        for name in group
+    ]
 
 
 def _fp16_fault(found: LayerAudit) -> str | None:
@@ -99,10 +105,7 @@ def _fp16_fault(found: LayerAudit) -> str | None:
     return None
 
 
-def _gains_from_int8(name: str, layer: nn.Module, on_gpu: bool) -> bool:
+def _gains_from_int8(name: str, layer: nn.Module, in_a_kernel: bool) -> bool:
     if isinstance(layer, nn.Linear):
         return not re.fullmatch(SENSITIVE_LAYERS, name)
-    if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
-        in_seanet = name.startswith("codec.decoder.layers.")  # no other's have an INT8 form
-        return not on_gpu and in_seanet and layer.weight.numel() >= MIN_INT8_CONV_WEIGHTS
-    return not on_gpu and isinstance(layer, nn.LSTM)
+    return in_a_kernel and sum(map(torch.numel, layer.parameters())) >= MIN_INT8_CONV_WEIGHTS

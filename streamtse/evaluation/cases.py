@@ -87,6 +87,8 @@ def _librimix_cases(
 ) -> tuple[Case, Case]:
     pair, cells = librimix.sources(path, row), row[1]
     columns = ("source_1_gain", "source_2_gain")
+    if sum(name in cells for name in columns) == 1:
+        raise SettingError(f"{path} has a gain for only one source. Give both columns, or neither.")
     gains = [_number(path, row, name, MAX_GAIN) if name in cells else 1.0 for name in columns]
     mixture = path.parent / cells["mixture_path"] if cells.get("mixture_path") else None
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, quantise
-from streamtse.export.operators import FusedLstm, operator, tensor_scatter
+from streamtse.export.operators import operator, tensor_scatter
 from streamtse.model.layout import HIDDEN, View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Attention, Heads
@@ -40,56 +40,6 @@ class Int8Linear(nn.Module):
         if statically_known_true(x.shape[0] == 1):
             return int8_matmul(x, self.matrix, self.scale, self.bias)
         return _UnsignedRow(x).times(self.matrix, self.scale, _offset(self.matrix)) + self.bias
-
-
-class Int8Conv(nn.Module):
-    """A convolution of stride 1 as one product with its taps side by side."""
-
-    def __init__(self, conv: nn.Conv1d) -> None:
-        super().__init__()
-        assert conv.bias is not None
-        self.kernel = conv.kernel_size[0]
-        self.linear = Int8Linear(conv.weight.mT.flatten(1), conv.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x, length = x.mT, x.shape[2] - self.kernel + 1
-        return self.linear(torch.cat([x[:, i : i + length] for i in range(self.kernel)], 2)).mT
-
-
-class Int8Upsample(nn.Module):
-    """A transposed convolution two strides long: each stride of output reads two frames."""
-
-    def __init__(self, conv: nn.ConvTranspose1d) -> None:
-        super().__init__()
-        assert conv.bias is not None
-        self.outputs, stride = conv.out_channels, conv.stride[0]
-        weight = torch.cat(conv.weight.split(stride, 2)).permute(2, 1, 0).flatten(0, 1)
-        self.linear = Int8Linear(weight, conv.bias.repeat(stride))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.mT
-        y = self.linear(torch.cat([F.pad(x, (0, 0, 0, 1)), F.pad(x, (0, 0, 1, 0))], 2))
-        return y.reshape(y.shape[0], -1, self.outputs).mT
-
-
-class Int8Lstm(FusedLstm):
-    weights_scale: Tensor
-    recurrent_scale: Tensor
-    zero: Tensor
-
-    def __init__(self, weights: Tensor, recurrent: Tensor, bias: Tensor) -> None:
-        super().__init__(weights, recurrent, bias)
-        for name in ("weights", "recurrent"):
-            matrix, scale = quantise(getattr(self, name).mT, 1)
-            self.register_buffer(name, matrix.contiguous())
-            self.register_buffer(f"{name}_scale", scale[0])
-        self.register_buffer("zero", torch.zeros_like(self.weights_scale, dtype=torch.int8))
-
-    def node(self) -> tuple[str, list[Tensor | None]]:
-        # The gaps are lengths, two initial states and peepholes.
-        constants = [self.weights, self.recurrent, self.bias, None, None, None, None]
-        scales = [self.weights_scale, self.zero, self.recurrent_scale, self.zero]
-        return "com.microsoft::DynamicQuantizeLSTM", constants + scales
 
 
 class Int8Attention(CachedAttention):

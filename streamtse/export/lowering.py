@@ -30,7 +30,8 @@ def lower(model: Model, chunking: Chunking | Offline, target: Target, plan: Plan
     else:
         model = _narrowed_for_cpu(model, plan)
         attention = int8.Int8Attention if target.precision == "int8" else InPlaceAttention
-        attention = RecordCache if plan.fused else attention
+        if any(isinstance(x, FusedStack) for x in model.children()):
+            attention = RecordCache
     swap(model, nn.ELU, lambda _: Elu())
     return steps_for(model, chunking, attention)
 
@@ -60,13 +61,9 @@ def _narrowed_for_cpu(model: Model, plan: Plan) -> Model:
     for name, layer in narrowable_layers(model).items():
         quantised = plan.formats.get(name) == "int8" and not plan.in_a_kernel(name)
         if isinstance(layer, nn.LSTM):
-            layer = LoweredLstm(layer, int8.Int8Lstm if quantised else FusedLstm)
+            layer = LoweredLstm(layer, FusedLstm)
         elif quantised and isinstance(layer, nn.Linear):
             layer = int8.Int8Linear(layer.weight, layer.bias)
-        elif quantised and isinstance(layer, nn.Conv1d):
-            layer = int8.Int8Conv(layer)
-        elif quantised and isinstance(layer, nn.ConvTranspose1d):
-            layer = int8.Int8Upsample(layer)
         model.set_submodule(name, layer)
     swap(model, nn.GroupNorm, TimeNorm)
     for name in plan.fused:

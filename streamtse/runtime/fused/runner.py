@@ -34,8 +34,9 @@ class Kernels:
         self._convolutions = [seanet.Convolution(**x) for x in fused.convolutions]
         self._codec = np.array(self._convolutions, np.int64), np.array(fused.lstm, np.int64)
         # Compile now, or load from Numba's cache, and not in a stream's first chunk.
-        none = np.zeros((0, 0), np.int64)
-        self._run_stack(next(iter(self._stacks)), none, none, 0, steps=0)
+        if fused.stacks:
+            none = np.zeros((0, 0), np.int64)
+            self._run_stack(next(iter(fused.stacks)), none, none, 0, steps=0)
         if fused.convolutions:
             self.seanet({}, np.zeros((1, 1, self._convolutions[0].channels), np.float32))
 

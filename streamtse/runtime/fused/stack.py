@@ -63,7 +63,7 @@ class Pass(NamedTuple):
 def scratch_sizes(shape: Shape, rows: int, columns: int) -> tuple[int, int]:
     """Floats that the threads share, and that each has to itself."""
     head = shape.width // shape.heads
-    own = rows * tiles_for(3 * head) * TILE + scratch_floats(head, columns) + shape.widest
+    own = rows * tiles_for(3 * head) * TILE + scratch_floats(head, columns) + 2 * shape.widest
     return rows * (shape.width + 3 * shape.widest // 2 + 1) + TILE, own
 
 

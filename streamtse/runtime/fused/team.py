@@ -75,10 +75,12 @@ class Team:
             (counters, index, scratch, scratch[shared + index * own :], *arguments)
             for index in range(self.threads)
         )
-        with suppress(RuntimeError):  # once Python is exiting, this thread does it all
-            for call in others:
-                self._pool.submit(kernel, *call)
-        kernel(*first)
+        try:
+            with suppress(RuntimeError):  # once Python is exiting, this thread does it all
+                for call in others:
+                    self._pool.submit(kernel, *call)
+        finally:  # even after Ctrl-C, as helpers must not go on in memory that is then freed
+            kernel(*first)
         self._spare.append(scratch)
 
     def _scratch(self, size: int) -> Array:
