@@ -5,15 +5,20 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
 
-.PHONY: demo test gpu-check
+.PHONY: demo test lint pytest gpu-check
 
 demo: .venv/user
 	$(BIN)/streamtse demo
 
 test: .venv/dev $(BINDINGS)/ready
+	$(MAKE) -j 2 --output-sync lint pytest
+
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/dev $(BINDINGS)/ready
 	$(BIN)/pytest -n 2 --dist worksteal
 
 gpu-check: .venv/dev

@@ -39,3 +39,7 @@ class ParityError(StreamTSEError):
 
 class StreamClosedError(StreamTSEError):
     """Use of a stream after `flush` or `close`."""
+
+
+class NotFiniteError(BackendError):
+    """The model gave NaN or infinity."""

@@ -8,10 +8,12 @@ import soundfile
 import transformers
 from support import HER_VOICE, MAN, MIXTURE, WOMAN, assert_refused, cli
 
+from streamtse import BackendError
 from streamtse.evaluation.cases import Case, mix, read_cases
 from streamtse.evaluation.judges import Models, WordErrors, dnsmos, load_judge
 from streamtse.evaluation.scoring import IMPROVEMENT, System, score
 from streamtse.evaluation.signal_measures import si_sdr
+from streamtse.runtime.samples import finite
 
 HEADER = "target,interferer,reference,snr_db\n"
 
@@ -87,6 +89,18 @@ def test_known_systems_get_their_known_scores(listed):
     assert sides["both"][IMPROVEMENT].value == pytest.approx(0, abs=1e-3)
     assert sides["both"]["Target absent: leakage, dB"].value == pytest.approx(-20)
     assert [x.summary()["both"]["Inference success, %"].value for x in (quiet, null)] == [100, 0]
+
+
+def test_a_failed_output_gets_no_credit_and_a_failed_backend_stops_the_run(listed):
+    def broken(heard, _):
+        raise BackendError("The card has gone.")
+
+    failing = System("NaN", lambda heard, _: finite(heard * np.nan))
+    score([failing], read_cases(listed), [])
+    both = failing.summary()["both"]
+    assert both["Inference success, %"].value == both["Target absent: leakage, dB"].value == 0
+    with pytest.raises(BackendError, match="gone"):
+        score([System("broken", broken)], read_cases(listed), [])
 
 
 def test_reports_set_bundles_beside_the_mixture(listed, bundle, starter_bundle, tmp_path):

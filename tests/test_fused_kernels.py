@@ -4,6 +4,7 @@ import io
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -23,7 +24,7 @@ from support import (
     worst_errors,
 )
 
-from streamtse import Extractor, Voice
+from streamtse import BackendError, Extractor, Voice
 from streamtse.export.source import source_model
 from streamtse.kernels.cpu_weights import WeightsWriter
 from streamtse.model.config import StackConfig
@@ -106,6 +107,26 @@ def test_the_end_token_is_drawn_only_as_published(fused):
     floats[2 * TILE + 32] = 50  # the bias of the first book's end
     assert len(extractor.extract_as_published(MIXTURE[:9_000], REFERENCE[:30_000])) == 640
     assert extractor.extract(MIXTURE[:9_000], VOICE)[-640:].any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "stack"),
+    [("startse", "selm"), ("offline", "selm"), ("windows", "selm"), ("gentse", "semantic")],
+)
+def test_tokens_do_not_hide_a_nan(fused, kind, stack):
+    extractor = Extractor(fused(kind), threads=1)
+    norm = extractor.backend.manifest.fused.stacks[stack]["shape"]["output_norm"]
+    extractor.backend.pieces.kernels.memory[norm:].view(np.float32)[0] = np.nan
+    with pytest.raises(BackendError, match="NaN"):
+        extractor.extract(MIXTURE[:9_000], VOICE)
+
+
+def test_a_forked_process_gets_helpers_of_its_own(fused, monkeypatch):
+    extractor = Extractor(fused("startse"), threads=2)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    before = set(threading.enumerate())
+    extractor.extract(MIXTURE[:3_000], VOICE)
+    assert len(set(threading.enumerate()) - before) == 1
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, 4, 61])

@@ -105,7 +105,7 @@ def test_what_it_cannot_do_is_refused_with_the_reason(gentse, tmp_path):
     assert_refused(result, "GenTSE cannot stream", "--offline")
     with pytest.raises(SettingError, match="cannot stream"):
         gentse.open(VOICE)
-    with pytest.raises(SettingError, match="no published procedure"):
+    with pytest.raises(SettingError, match="Only LauraTSE"):
         gentse.extract_as_published(MIXTURE[:9_000], REFERENCE[:20_000])
 
 

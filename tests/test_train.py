@@ -77,6 +77,8 @@ def test_a_warm_start_from_lauratse_keeps_the_codec_frozen(tmp_path):
     old, new = before.state_dict(), after.state_dict()
     moved = {name.split(".")[0] for name in new if not new[name].equal(old[name])}
     assert moved == {"encoder", "selm", "arlm", "separator", "task"}
+    weights_file(source, top_k=2, **LAURA)
+    assert_refused(train("--start-from", source, preset=None), "other settings for start_from")
 
 
 def test_a_libri2mix_list_trains_as_its_speakers_folders_do():

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from streamtse.bench.timing import Timing, time_backend
+from streamtse.bench.timing import Method, Timing
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
@@ -36,22 +36,16 @@ def with_kernels(model: Model, chunking: Chunking | Offline, card: Device) -> To
 
 
 def time_baselines(
-    model: Model,
-    chunking: Chunking | Offline,
-    card: Device | None,
-    chunks: int,
-    threads: int | None,
-    compiled: bool = False,
+    model: Model, chunking: Chunking | Offline, card: Device | None, method: Method
 ) -> dict[str, Timing]:
-    torch.set_num_threads(thread_count(threads))
+    torch.set_num_threads(thread_count(method.threads))
     device = torch_device(card)
     eager = TorchBackend(steps_for(copy.deepcopy(model).to(device), chunking))
-    timings = {"PyTorch eager": time_backend(eager, chunks)}
-    if compiled:
-        optimised = TorchBackend(eager.steps, compiled=True)
-        timings["torch.compile"] = time_backend(optimised, chunks)
+    timings = {"PyTorch eager": method.time(eager)}
+    if method.all_baselines:
+        timings["torch.compile"] = method.time(TorchBackend(eager.steps, compiled=True))
     if card and not eager.manifest.sizes:  # a CUDA graph needs fixed shapes
         with torch.cuda.device(device):
             captured = TorchBackend.tuned(model, chunking, device, kernels=False)
-            timings["PyTorch CUDA graphs"] = time_backend(captured, chunks)
+            timings["PyTorch CUDA graphs"] = method.time(captured)
     return timings

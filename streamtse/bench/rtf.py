@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import cpuinfo
 from tabulate import tabulate
 
-from streamtse.bench.timing import OFFLINE_MS, Timing, time_backend
+from streamtse.bench.timing import OFFLINE_MS, Method, Timing
 from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.backends.choice import load_backend
+from streamtse.runtime.backends.choice import check_device, load_backend
 from streamtse.runtime.cuda.backend import CudaBackend
 from streamtse.runtime.cuda.device import Device
 from streamtse.runtime.manifest import Manifest
@@ -89,22 +89,10 @@ class Benchmark:
         ])  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Method:
-    chunks: int | None
-    paced: bool
-    threads: int | None
-    baseline: bool
-    all_baselines: bool = False
-
-    def count(self, offline: bool) -> int:
-        return self.chunks or (5 if offline else 100)
-
-
 def benchmark(backend: Backend, method: Method, model: str | None = None) -> Benchmark:
     manifest = backend.manifest
     count = method.count(offline=not manifest.chunk_ms)
-    runtime = time_backend(backend, count, method.paced)
+    runtime = method.time(backend)
     # Read before PyTorch is imported, so that it is the runtime's own.
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak_bytes *= 1 if sys.platform == "darwin" else 1024
@@ -116,37 +104,38 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
         from streamtse.export.source import source_model
 
         source = source_model(manifest, model)
-        options = card, count, method.threads, method.all_baselines
-        baselines = time_baselines(source, manifest.cut, *options)
+        baselines = time_baselines(source, manifest.cut, card, method)
         floors = None if manifest.gpu else stage_floors(source, manifest)
     if method.all_baselines and not card:
-        baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, count, method)
+        baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, method)
     return Benchmark(
         manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
         count, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines, floors,
     )  # fmt: skip
 
 
-def _time_fp32(model: str, like: Manifest, count: int, method: Method) -> Timing:
+def _time_fp32(model: str, like: Manifest, method: Method) -> Timing:
     from streamtse.export.bundle import export_bundle
     from streamtse.export.target import Target
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, target = Path(scratch, "bundle"), Target(precision="fp32")
         export_bundle(model, folder, like.chunk_ms, target, lambda _: None, like.context_seconds)
-        return time_backend(load_backend(folder, "cpu", method.threads), count)
+        return method.time(load_backend(folder, "cpu", method.threads))
 
 
-def benchmark_without_engines(model: str, chunk_ms: int | None, method: Method) -> Benchmark:
+def benchmark_without_engines(
+    model: str, chunk_ms: int | None, device: str, method: Method
+) -> Benchmark:
     """For a GPU with no TensorRT: PyTorch's CUDA graphs with our kernels stand in for a bundle."""
     from streamtse.bench.baselines import time_baselines, with_kernels
     from streamtse.model.checkpoint import load_model
 
-    card, source = Device(0), load_model(model)
+    card, source = Device(check_device(device)), load_model(model)
     chunking = source.config.chunking(chunk_ms)
     count = method.count(offline=not chunk_ms)
-    runtime = time_backend(with_kernels(source, chunking, card), count, method.paced)
-    baselines = time_baselines(source, chunking, card, count, method.threads)
+    runtime = method.time(with_kernels(source, chunking, card))
+    baselines = time_baselines(source, chunking, card, method) if method.baseline else {}
     return Benchmark(
         model, "fp16", chunk_ms, chunking.context_seconds, count, method.paced,
         _hardware(card), None, runtime, baselines,

@@ -34,6 +34,21 @@ class Timing:
     stages_ms: dict[str, float]  # for each chunk, from a separate pass
 
 
+@dataclass(frozen=True)
+class Method:
+    chunks: int | None
+    paced: bool
+    threads: int | None
+    baseline: bool
+    all_baselines: bool = False
+
+    def count(self, offline: bool) -> int:
+        return self.chunks or (5 if offline else 100)
+
+    def time(self, backend: Backend) -> Timing:
+        return time_backend(backend, self.count(not backend.manifest.chunk_ms), self.paced)
+
+
 class _Feed:
     """A synthetic mixture, chunk by chunk, with the context already full.
 

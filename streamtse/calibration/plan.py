@@ -46,7 +46,7 @@ class Plan:
     def text(self) -> str:
         rows = []
         for stage in dict.fromkeys(name.split(".")[0] for name in self.formats):
-            names = [name for name in self.formats if name.startswith(stage)]
+            names = [name for name in self.formats if name.startswith(f"{stage}.")]
             counts = Counter(self.formats[name] for name in names)
             layers = ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items()))
             peak = max(self.audits[name].peak for name in names)

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
-from streamtse.cli.command import Command, device_option, json_option, threads_option
+from streamtse.cli.command import Command, check_cut, device_option, json_option, threads_option
 from streamtse.errors import SettingError
 from streamtse.files import save_json
 
 if TYPE_CHECKING:
-    from streamtse.bench.rtf import Benchmark, Method
+    from streamtse.bench.rtf import Benchmark
+    from streamtse.bench.timing import Method
 
 
 @click.command("bench-rtf", cls=Command)
@@ -56,8 +57,7 @@ def bench_rtf(
         return
     if bundle and (sizes or offline or no_engines):
         raise SettingError("--chunk, --offline and --no-engines need --model. Leave out --bundle.")
-    if offline and sizes:
-        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+    check_cut(offline, bool(sizes))
     if streams or url:
         if sizes[1:] or offline or no_engines or (url and (bundle or model or sizes)):
             raise SettingError("--streams takes one of --url, --bundle, or --model with a --chunk.")
@@ -73,7 +73,7 @@ def bench_rtf(
         )
     for chunk_ms in sizes:
         Chunking(chunk_ms, MAX_CONTEXT_SECONDS)
-    from streamtse.bench.rtf import Method
+    from streamtse.bench.timing import Method
     from streamtse.isolation import isolated
 
     method, runs = Method(count, paced, threads, baseline, all_baselines), []
@@ -117,7 +117,7 @@ def _run(
 
     name = model or ("paper-random" if chunk_ms else "lauratse-random")
     if no_engines:
-        return benchmark_without_engines(name, chunk_ms, method)
+        return benchmark_without_engines(name, chunk_ms, device, method)
     backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms)
     return benchmark(backend, method, model)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from streamtse.errors import StreamTSEError
+from streamtse.errors import SettingError, StreamTSEError
 
 EXTRAS = {
     "onnxruntime": "cpu",
@@ -40,12 +40,23 @@ class Command(click.Command):
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise
+            extra = (
+                "train" if (self.name, error.name) == ("train", "pydantic") else EXTRAS[error.name]
+            )
             raise click.ClickException(
-                f"This needs {error.name}. In streamtse's folder, run: "
-                f'pip install ".[{EXTRAS[error.name]}]"'
+                f'This needs {error.name}. In streamtse\'s folder, run: pip install ".[{extra}]"'
             ) from error
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+def check_cut(offline: bool, chunk_given: bool) -> None:
+    if offline and chunk_given:
+        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+
+
+def default_model(offline: bool) -> str:
+    return "lauratse" if offline else "starter"
 
 
 bundle_option = click.option(

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from streamtse.cli.command import Command, device_option, json_option, threads_option
+from streamtse.cli.command import (
+    Command,
+    check_cut,
+    default_model,
+    device_option,
+    json_option,
+    threads_option,
+)
 from streamtse.errors import AudioError, SettingError
 from streamtse.files import save_json
 from streamtse.plots import check_picture
@@ -57,8 +64,7 @@ def evaluate(
     from streamtse.evaluation.scoring import System, score
     from streamtse.runtime.extractor import Extractor
 
-    if offline and sizes:
-        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+    check_cut(offline, bool(sizes))
     if plot:
         check_picture(plot)
     rows = [cases[: 2 - one_way] for cases in read_cases(mixtures)[:count]]
@@ -68,13 +74,14 @@ def evaluate(
     systems = [System.unprocessed()]
     systems += [System.of(Extractor(path, device, threads), str(path)) for path in bundles]
     usual: list[int | None] = [None] if offline else [560] * bool(model or not bundles)
+    model = model or default_model(offline)
     for chunk_ms in sizes or usual:
-        backend = bundle_or_default(None, model or "starter", device, threads, chunk_ms)
-        name = f"{Path(model or 'starter').stem}, {f'{chunk_ms} ms' if chunk_ms else 'offline'}"
+        backend = bundle_or_default(None, model, device, threads, chunk_ms)
+        name = f"{Path(model).stem}, {f'{chunk_ms} ms' if chunk_ms else 'offline'}"
         systems.append(System.of(Extractor.from_backend(backend), name))
     for system in systems[1:]:
         click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))
-    chosen = Models(**{key: name for key, name in models.items() if name})
+    chosen = Models(device=device, **{key: name for key, name in models.items() if name})
     judges, left_out = _judges(measures, chosen)
     score(systems, rows, judges)
     report = Report(systems)

@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking, Offline
-from streamtse.cli.command import Command
-from streamtse.errors import SettingError
+from streamtse.cli.command import Command, check_cut, default_model
 
 DEFAULT = click.core.ParameterSource.DEFAULT
 
@@ -43,9 +42,8 @@ def export_engines(
     from streamtse.export.target import choose_target
 
     # Bad options are refused before torch loads.
-    model = model or ("lauratse" if offline else "starter")
-    if offline and click.get_current_context().get_parameter_source("chunk") != DEFAULT:
-        raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
+    model = model or default_model(offline)
+    check_cut(offline, click.get_current_context().get_parameter_source("chunk") != DEFAULT)
     seconds = MAX_CONTEXT_SECONDS if context is None else context
     cut = Offline(seconds) if offline else Chunking(chunk, seconds)
     target = choose_target(backend, gpu, precision, max_streams)

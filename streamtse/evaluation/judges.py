@@ -14,7 +14,7 @@ from streamtse.runtime.samples import Samples
 
 # Each measure as a part of a whole, so that a set's score is the sum of parts over that of wholes.
 Scores = dict[str, tuple[float, float]]
-WHISPER_SECONDS = 30
+WINDOW_SECONDS = 30
 # Whisper can loop on babble. This is about twice what quick speech needs.
 MAX_TOKENS_PER_SECOND = 10
 SPEECHBERT_DEPTH = 14 / 24  # SpeechBERTScore's layer of WavLM-Large
@@ -28,6 +28,7 @@ class Models:
     language: str = "en"
     speaker_model: str = "microsoft/wavlm-base-plus-sv"
     speech_model: str = "microsoft/wavlm-large"
+    device: str = "auto"
 
     def differs_for(self, measure: str) -> bool:
         keys = {"wer": ["whisper", "language"], "similarity": ["speaker_model"]}.get(measure, [])
@@ -71,6 +72,7 @@ def mos_scorer(name: str) -> Callable[[Samples], float]:
     """One opinion score for 16 kHz audio: ours by name, or the user's own as MODULE:FUNCTION."""
     if name in ("dnsmos", "nisqa"):
         rate, key = (dnsmos, "DNSMOS OVL") if name == "dnsmos" else (nisqa, "NISQA")
+        load_judge(name, Models())  # so that it fails before training does
         return lambda samples: rate(samples)[key]
     module, _, function = name.partition(":")
     try:
@@ -82,13 +84,19 @@ def mos_scorer(name: str) -> Callable[[Samples], float]:
 
 
 class _Pretrained:
-    def __init__(self, kind: str, name: str) -> None:
+    def __init__(self, kind: str, name: str, device: str) -> None:
         import torch
         import transformers
 
-        extractors, on_gpu = transformers.AutoFeatureExtractor, torch.cuda.is_available()
-        self._model = pretrained(kind, name).to("cuda" if on_gpu else "cpu")
+        device = device.replace("auto", "cuda") if torch.cuda.is_available() else "cpu"
+        self._model = pretrained(kind, name).to(device)
+        extractors = transformers.AutoFeatureExtractor
         self._features = extractors.from_pretrained(name, trust_remote_code=False)
+
+    def _windows(self, samples: Samples) -> list[Any]:
+        """Since attention's memory grows with the square of the length."""
+        count = -(-len(samples) // (WINDOW_SECONDS * SAMPLE_RATE))
+        return [self._inputs(x) for x in np.array_split(samples, count)]
 
     def _inputs(self, samples: Samples, **options: Any) -> Any:
         inputs = self._features(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", **options)
@@ -101,7 +109,7 @@ class WordErrors(_Pretrained):
     def __init__(self, models: Models) -> None:
         from transformers import AutoTokenizer
 
-        super().__init__("AutoModelForSpeechSeq2Seq", models.whisper)
+        super().__init__("AutoModelForSpeechSeq2Seq", models.whisper, models.device)
         self._tokenizer = AutoTokenizer.from_pretrained(models.whisper, trust_remote_code=False)
         multilingual = getattr(self._model.generation_config, "is_multilingual", False)
         self._options = {"language": models.language, "task": "transcribe"} if multilingual else {}
@@ -110,7 +118,7 @@ class WordErrors(_Pretrained):
 
     def target(self, clean: Samples) -> str:
         seconds, options = len(clean) / SAMPLE_RATE, dict[str, Any](self._options)
-        if seconds > WHISPER_SECONDS:
+        if seconds > WINDOW_SECONDS:
             inputs = self._inputs(clean, truncation=False, padding="longest")
             options["return_timestamps"] = True
         else:
@@ -129,10 +137,10 @@ class WordErrors(_Pretrained):
 
 class SpeakerSimilarity(_Pretrained):
     def __init__(self, models: Models) -> None:
-        super().__init__("AutoModelForAudioXVector", models.speaker_model)
+        super().__init__("AutoModelForAudioXVector", models.speaker_model, models.device)
 
     def target(self, clean: Samples) -> Any:
-        return self._model(**self._inputs(clean)).embeddings
+        return sum(self._model(**x).embeddings for x in self._windows(clean))
 
     def score(self, output: Samples, target: Any) -> Scores:
         from torch.nn.functional import cosine_similarity
@@ -144,11 +152,14 @@ class SpeechBert(_Pretrained):
     """SpeechBERTScore's precision: how near each output frame is to its nearest clean one."""
 
     def __init__(self, models: Models) -> None:
-        super().__init__("AutoModel", models.speech_model)
+        super().__init__("AutoModel", models.speech_model, models.device)
 
     def target(self, clean: Samples) -> Any:
-        layers = self._model(**self._inputs(clean), output_hidden_states=True).hidden_states
-        frames = layers[round((len(layers) - 1) * SPEECHBERT_DEPTH)][0]
+        import torch
+
+        runs = (self._model(**x, output_hidden_states=True) for x in self._windows(clean))
+        depth = round(self._model.config.num_hidden_layers * SPEECHBERT_DEPTH)
+        frames = torch.cat([run.hidden_states[depth][0] for run in runs])
         return frames / frames.norm(dim=1, keepdim=True)
 
     def score(self, output: Samples, target: Any) -> Scores:
@@ -167,7 +178,7 @@ JUDGES: dict[str, Callable[[Models], Judge]] = {
 def load_judge(name: str, models: Models) -> Judge:
     """Tried on a second of noise, so that a model that cannot be had fails now and not later."""
     noise = np.random.default_rng(0).normal(0, 0.1, SAMPLE_RATE).astype(np.float32)
-    with loading(f"the model for {name}", "measures"):
+    with loading(f"the model for {name}", "cpu,measures"):
         judge = JUDGES[name](models)
         judge.score(noise, judge.target(noise))
     return judge

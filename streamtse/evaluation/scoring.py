@@ -11,7 +11,7 @@ import scipy.stats
 from tqdm import tqdm
 
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import BackendError
+from streamtse.errors import NotFiniteError
 from streamtse.evaluation.cases import Case
 from streamtse.evaluation.judges import Judge, Scores
 from streamtse.evaluation.signal_measures import gain_db, si_sdr, succeeded
@@ -48,11 +48,12 @@ class System:
     def unprocessed(cls) -> "System":
         return cls(MIXTURE, lambda mixture, _: mixture)
 
-    def run(self, heard: Samples, voice: Voice) -> Samples:
+    def run(self, heard: Samples, voice: Voice, failed: Samples | None = None) -> Samples:
+        """An output that is not finite counts as `failed`, or as silence: whichever is worse."""
         try:
             return self.extract(heard, voice)
-        except BackendError:  # an output that is not finite; it counts as a null one
-            return np.zeros_like(heard)
+        except NotFiniteError:
+            return np.zeros_like(heard) if failed is None else failed
 
     def summary(self) -> dict[str, dict[str, Estimate]]:
         """By side and measure. A row's two sides are not independent, so they are drawn as one."""
@@ -99,13 +100,13 @@ def score(systems: list[System], rows: Sequence[Sequence[Case]], judges: list[Ju
 def _separate(
     system: System, voice: Voice, target: Samples, other: Samples, mixture: Samples
 ) -> tuple[Samples, Scores]:
-    alone, absent = system.run(target, voice), system.run(other, voice)
+    alone, absent = system.run(target, voice), system.run(other, voice, other)
     began = time.perf_counter()  # after those, which have enrolled the voice
     output = system.run(mixture, voice)
     seconds, found = time.perf_counter() - began, si_sdr(output, target)
     values = {
         IMPROVEMENT: found - si_sdr(mixture, target),
-        "Wrong speaker, %": 100 * (found <= si_sdr(output, other)),
+        "Wrong speaker, %": 100 * (found < si_sdr(output, other)),
         "Target alone: SI-SDR, dB": si_sdr(alone, target),
         "Target absent: leakage, dB": gain_db(absent, other),
         "Inference success, %": 100 * succeeded(output, mixture),

@@ -74,7 +74,7 @@ def compare(
         rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
     rows.append(stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks)))
     rows.append(end_to_end)
-    if backend.replays:
+    if backend.replays or manifest.fused:
         rows.append(whole_chunks_row(backend, mixture, reference, found))
     return Report(manifest.precision, backend.description, rows)
 

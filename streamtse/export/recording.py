@@ -114,7 +114,7 @@ def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> lis
 def whole_chunks_row(
     backend: Backend, mixture: Samples, reference: Samples, found: Recording
 ) -> Row:
-    """Users run a chunk as one replay, which must equal the same graphs run one by one."""
+    """Users get one replay, or one decode loop, which must equal the graphs run one by one."""
     extractor, chunks = Extractor.from_backend(backend), chunks_of(backend.manifest, mixture)
     output = _greedy(extractor, chunks, extractor.enroll(reference))[None]
     return stage_row(

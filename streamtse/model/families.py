@@ -18,16 +18,16 @@ from streamtse.model.steps import Steps
 Config = config.ModelConfig | GenConfig
 
 
-class Family(NamedTuple):
+class Forms(NamedTuple):
     config: Any
     network: Any
     steps: Any
 
 
 FAMILIES = {
-    "startse": Family(config.ModelConfig, StarTSE, StarSteps),
-    "lauratse": Family(config.ModelConfig, LauraTSE, LauraSteps),
-    "gentse": Family(GenConfig, GenTSE, GenSteps),
+    "startse": Forms(config.ModelConfig, StarTSE, StarSteps),
+    "lauratse": Forms(config.ModelConfig, LauraTSE, LauraSteps),
+    "gentse": Forms(GenConfig, GenTSE, GenSteps),
 }
 ALL_PRESETS: dict[str, Config] = {**config.PRESETS, **GENTSE_PRESETS}
 

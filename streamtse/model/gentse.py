@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from streamtse.chunking import GENTSE_HOP, GRID_SAMPLES
 from streamtse.model.gentse_config import GenConfig
 from streamtse.model.layout import Layout
-from streamtse.model.network import Model
+from streamtse.model.network import Model, marked, task_first
 from streamtse.model.sequence import WholeSequence
 from streamtse.model.simcodec import SimCodec
 from streamtse.model.stack import Stack
@@ -48,12 +48,10 @@ class Inputs(nn.Module):
 
     def heard(self, reference: Tensor, mixture: Tensor) -> Tensor:
         first, second = (self.frames(self.norm(x)) for x in (reference, mixture))
-        return torch.cat([first, self.separator.expand(len(first), 1, -1), second], 1)
+        return marked(first, self.separator, second)
 
     def spoken(self, previous: Tensor) -> Tensor:
-        """Embed each frame's predecessor. The first has none, and reads the task instead."""
-        first = torch.arange(previous.shape[1], device=previous.device)[:, None] == 0
-        return torch.where(first, self.task, F.embedding(previous, self.entries))
+        return task_first(self.task, F.embedding(previous, self.entries))
 
 
 class GenTSE(Model):

@@ -65,6 +65,10 @@ class SimCodecShape:
 
     def __post_init__(self) -> None:
         _require_hop("SimCodec", self.strides)
+        if not (
+            self.kernels and all(x % 2 for x in self.kernels) and self.width >> len(self.strides)
+        ):
+            raise SettingError("SimCodec needs odd kernels, and a width that each stage can halve")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
 from streamtse.model.layout import Layout
-from streamtse.model.network import Network
+from streamtse.model.network import Network, marked, task_first
 from streamtse.model.sequence import Prefix, WholeSequence
 
 FLOOR_DB = -100.0
@@ -41,7 +41,7 @@ class LauraTSE(Network):
         return self.features.relative(db, db.amax((1, 2))[:, None])
 
     def joined(self, reference: Tensor, context: Tensor) -> Tensor:
-        return torch.cat([reference, self.separator.expand(context.shape[0], 1, -1), context], 1)
+        return marked(reference, self.separator, context)
 
     def selm_prefix(self, reference: Tensor, context: Tensor) -> Tensor:
         """The places that see each other. The task and the frames follow them causally."""
@@ -49,9 +49,7 @@ class LauraTSE(Network):
         return torch.cat([start, self.joined(reference, context)], 1)
 
     def selm_inputs(self, previous: Tensor) -> Tensor:
-        """Embed each frame's predecessor. The first has none, and reads the task instead."""
-        first = torch.arange(previous.shape[1], device=previous.device)[:, None] == 0
-        return torch.where(first, self.task, self.codebooks(previous))
+        return task_first(self.task, self.codebooks(previous))
 
     # The whole-sequence forward.
 

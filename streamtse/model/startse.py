@@ -11,7 +11,7 @@ from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
 from streamtse.model.features import after_silence
 from streamtse.model.layout import Layout
-from streamtse.model.network import Network
+from streamtse.model.network import Network, marked
 from streamtse.model.sequence import Prefix, WholeSequence
 from streamtse.model.stack import LAST, Memory, Stack, sinusoids
 
@@ -78,7 +78,7 @@ class StarTSE(Network):
         voice = self.voice_vector.pool(encoded, present) if self.voice_vector else None
 
         kept = encoded[:, -self.config.prefix_frames :]
-        x = torch.cat([kept, self.separator.expand(kept.shape[0], 1, -1)], 1)
+        x = marked(kept, self.separator)
         places, dimension = x.shape[1:]
         length = (frames + 1).clamp(max=places)
         empty = (places - length)[:, None]

@@ -6,7 +6,7 @@ import numpy as np
 
 from streamtse.chunking import CODEC_HOP, GENTSE_HOP, GRID_SAMPLES, MEL_HOP
 from streamtse.runtime.backends.base import Array, Backend, Workspace
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.samples import Samples, finite
 from streamtse.runtime.scheduler import Scheduler
 
 NO_TOKENS = np.zeros((0, 2), np.int64)
@@ -62,6 +62,8 @@ class Speaker:
         workspace.write("uniform", self._random.random(shape, np.float32))
         workspace.run([f"{stack}_prefill"])
         frames = self._steps(f"{stack}_step", frames)
+        (logits,) = self.manifest.graphs[f"{stack}_step"].outputs
+        finite(workspace.read(logits))  # tokens would hide a NaN
         tokens = np.concatenate([spoken, workspace.read("tokens")[0, :frames]])
         workspace.resize(frames=len(tokens))
         workspace.write("spoken", tokens[None])

@@ -43,8 +43,8 @@ def as_published(
 
 
 def check_published_length(backend: Backend, name: str, seconds: float) -> None:
-    if backend.manifest.config["family"] == "gentse":
-        raise SettingError("GenTSE has no published procedure. Leave out --as-published.")
+    if backend.manifest.config["family"] != "lauratse":
+        raise SettingError("Only LauraTSE has a published procedure. Leave out --as-published.")
     if seconds > backend.manifest.offline.context_samples / SAMPLE_RATE:
         raise _too_long(name, backend.manifest.context_seconds)
 

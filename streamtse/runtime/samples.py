@@ -5,7 +5,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtse.errors import AudioError, BackendError
+from streamtse.errors import AudioError, NotFiniteError
 
 Samples = NDArray[np.float32]
 NOTHING: Samples = np.zeros(0, np.float32)
@@ -25,7 +25,7 @@ def as_samples(array: NDArray[np.floating]) -> Samples:
 
 def finite(output: Samples | None) -> Samples:
     if output is None or not np.isfinite(output).all():
-        raise BackendError(
+        raise NotFiniteError(
             "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
         )
     return output

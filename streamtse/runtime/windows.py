@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from streamtse.errors import NotFiniteError
 from streamtse.runtime.passages import NO_TOKENS, Speaker
 from streamtse.runtime.samples import NOTHING, Samples
 
@@ -10,7 +11,7 @@ class WindowLoop:
     def __init__(self, speaker: Speaker) -> None:
         self._speaker, self._window, self._tokens = speaker, NOTHING, NO_TOKENS
 
-    def process(self, chunk: Samples, first: bool) -> Samples:
+    def process(self, chunk: Samples, first: bool) -> Samples | None:
         speaker, manifest, workspace = (
             self._speaker,
             self._speaker.manifest,
@@ -25,7 +26,10 @@ class WindowLoop:
         earlier = (len(self._window) - len(chunk)) // speaker.hop
         spoken = self._tokens[len(self._tokens) - earlier :]
         with speaker.turn():
-            self._tokens = speaker.speak(self._window, spoken, chunking.codec_frames)
+            try:
+                self._tokens = speaker.speak(self._window, spoken, chunking.codec_frames)
+            except NotFiniteError:
+                return None
             workspace.write("mixture", np.pad(heard, (delay, 0))[None, -len(chunk) - delay :])
             workspace.write("active", np.array([1]))
             workspace.run(manifest.programs["first" if first else "next"])

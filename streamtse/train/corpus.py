@@ -48,7 +48,7 @@ def _levelled(path: Path) -> Array:
 
 
 def write_tapes(recordings: Recordings, folder: Path) -> None:
-    with staged(folder) as draft, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with staged(folder) as draft, ThreadPoolExecutor() as pool:
         draft.mkdir()
         with (draft / TAPES).open("wb") as file:
             lengths = {

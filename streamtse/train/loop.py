@@ -3,12 +3,13 @@
 import random
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.utils import broadcast
+from accelerate.utils import InitProcessGroupKwargs, broadcast
 from tqdm import tqdm
 
 from streamtse.chunking import SAMPLE_RATE, Chunking
@@ -27,6 +28,7 @@ SAVES, MAX_SECONDS_BETWEEN_SAVES = 12, 300
 STEPS_PER_POINT = 20  # on the training curves
 FITTING_BATCHES = 8
 MAX_GRADIENT_NORM = 5.0
+SET_UP_TIME = timedelta(hours=6)  # that the others wait while the first process reads the speech
 
 
 class Trainer:
@@ -166,7 +168,11 @@ def _accelerator(recipe: Recipe, folder: Path) -> Accelerator:
     auto = "bf16" if native_bf16 else "fp16" if on_gpu else "no"
     precision = {"auto": auto, "fp32": "no"}.get(recipe.precision, recipe.precision)
     return Accelerator(
-        cpu=not on_gpu, mixed_precision=precision, log_with="tensorboard", project_dir=folder
+        cpu=not on_gpu,
+        mixed_precision=precision,
+        log_with="tensorboard",
+        project_dir=folder,
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=SET_UP_TIME)],
     )
 
 

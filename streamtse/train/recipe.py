@@ -109,7 +109,8 @@ class Recipe(_Table):
 
     @property
     def has_trained_codec(self) -> bool:
-        return bool(self.start_from or self.pretrained.codec)
+        trained = self.start_from and not self.start_from.endswith("-random")
+        return bool(trained or self.pretrained.codec)
 
     @property
     def longest_crop_seconds(self) -> float:

@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from streamtse.errors import CheckpointError, SettingError
-from streamtse.files import SCRATCH_PREFIX, staged
+from streamtse.files import SCRATCH_PREFIX, sha256, staged
 from streamtse.model.checkpoint import save_checkpoint
 from streamtse.train.recipe import Recipe
 
@@ -32,6 +32,8 @@ class RunFolder:
         self.checkpoint, self._state = path / "model.safetensors", path / "state.pt"
         self.speech = path / f"speech-{speech_hash[:12]}"
         self._identity = recipe.model_dump(exclude={"minutes", "steps"}) | {"speech": speech_hash}
+        if Path(recipe.start_from or "").is_file():  # it may be trained on, or moved
+            self._identity["start_from"] = sha256(Path(recipe.start_from or ""))
         if writes:
             self._claim()
 

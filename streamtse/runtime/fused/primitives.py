@@ -4,6 +4,7 @@ Pointers, because loops over them compile quickly and vectorise, which loops ove
 """
 
 import hashlib
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,11 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.functions import ExternalFunction
 from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, register_jitable
+
+from streamtse.errors import BackendError
 
 Pointer = Any
 OPTIONS = {
@@ -20,6 +24,7 @@ OPTIONS = {
     "error_model": "numpy",
     "_nrt": False,  # no allocator, and so no reference counts for threads to fight over
 }
+give_way = ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", numba.int32())
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
@@ -29,6 +34,8 @@ def inner(function: Any) -> Any:
 
 
 def kernel(function: Any) -> Any:
+    if numba.config.DISABLE_JIT:
+        raise BackendError("This bundle's kernels must be compiled. Unset NUMBA_DISABLE_JIT.")
     # Numba's cache watches only a function's own file, and not those of what it calls.
     function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:12]
     compiled = numba.njit(function, nogil=True, **OPTIONS)
