@@ -79,7 +79,7 @@ def test_compare_sets_results_beside_the_papers(tmp_path):
     sweep.write_text(json.dumps([saved_run("B", 0.5), saved_run("C", 0.25)]))
     rows = bench("--compare", one, sweep, "--plot", picture).stdout.splitlines()[2:-1]
     rtfs = ["0.0123", "0.5000", "0.2500", "0.4330", "0.2480", "0.1820"]
-    assert [row.split()[-2] for row in rows] == rtfs
+    assert [row.split()[-3] for row in rows] == rtfs
     assert r"Card $\a$" in picture.read_text()
     one.write_text("{}")
     assert_refused(bench("--compare", one), "a.json holds no results")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from support import (
 from training import log, train
 
 from streamtse import Extractor, SettingError
-from streamtse.model.checkpoint import load_model
+from streamtse.model.checkpoint import load_model, random_model, weights_hash
 
 TINY = "gentse-tiny-random"
 
@@ -45,6 +46,16 @@ def test_fp32_matches_pytorch_with_the_same_greedy_tokens(folder):
     errors = worst_errors(folder)
     assert errors["semantic: greedy tokens"] == errors["acoustic: greedy tokens"] == 0
     assert max(errors.values()) <= 1e-4
+
+
+def test_seeded_weights_do_not_depend_on_the_number_of_threads():
+    config = load_model(TINY).config
+    wide = replace(config.wavlm, hidden_size=256, num_conv_pos_embeddings=16, num_hidden_layers=1)
+    hashes = set()
+    for threads in (3, 1):
+        torch.set_num_threads(threads)
+        hashes.add(weights_hash(random_model(replace(config, wavlm=wide))))
+    assert len(hashes) == 1
 
 
 def test_fp16_engines_build_and_run_as_their_graphs_do(bundle, request):

@@ -17,6 +17,7 @@ class Result(NamedTuple):
     chunk: str
     rtf: float
     times_eager: float | None = None
+    floor: float | None = None
 
 
 PAPER = [
@@ -36,6 +37,7 @@ def read_results(path: Path) -> list[Result]:
                 f"{int(run['chunk_ms'])} ms" if run["chunk_ms"] else "offline",
                 float(run["runtime"]["rtf"]),
                 run["speedups"].get("PyTorch eager"),
+                (run.get("floors") or {}).get("rtf"),
             )
             for run in (saved if isinstance(saved, list) else [saved])
         ]
@@ -46,8 +48,8 @@ def read_results(path: Path) -> list[Result]:
 
 
 def table(results: list[Result]) -> str:
-    headers = ["Source", "Hardware", "Model", "Chunk", "RTF", "Times eager"]
-    return tabulate(results, headers, floatfmt=["", "", "", "", ".4f", ".1f"], missingval="-")
+    headers = ["Source", "Hardware", "Model", "Chunk", "RTF", "Times eager", "Floor"]
+    return tabulate(results, headers, floatfmt=["", "", "", "", ".4f", ".1f", ".4f"], missingval="-")
 
 
 def plot(results: list[Result], path: Path) -> None:
@@ -56,6 +58,9 @@ def plot(results: list[Result], path: Path) -> None:
         colours = ["0.7" if result in PAPER else "C0" for result in results]
         bars = axes.barh(rows, [result.rtf for result in results], color=colours)
         axes.bar_label(bars, fmt="%.3g", padding=3)
+        floors = axes.barh(rows, [result.floor or 0 for result in results], 0.3, color="navy")
+        if any(result.floor for result in results):
+            axes.legend([floors], ["The hardware's floor"])
         labels = [f"{r.hardware}\n{r.model}, {r.chunk}" for r in results]
         axes.set_yticks(rows, labels, parse_math=False)
         axes.set_xlabel("Real-time factor; lower is faster. Grey is the paper's Table IV.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from streamtse.bench.timing import observe_one_chunk
+from streamtse.bench.timing import OFFLINE_MS, observe_one_chunk
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.calibration.audit import narrowable_layers
 from streamtse.model.families import steps_for
@@ -27,6 +27,7 @@ MOST_PROBED_BYTES = 2**30
 class Floors:
     gigabytes_per_second: float
     gigamacs_per_second: float
+    rtf: float
     megabytes: dict[str, float]  # these three are for each stage, in one chunk
     gigamacs: dict[str, float]
     ms: dict[str, float]
@@ -44,7 +45,8 @@ def stage_floors(model: Any, manifest: Manifest) -> Floors:
         seconds = max(cells * width / bandwidth, macs / rate)
         for total, x in zip(totals, (cells * width / 1e6, macs / 1e9, 1e3 * seconds), strict=True):
             total[graph] += x
-    return Floors(bandwidth / 1e9, rate / 1e9, *totals)
+    rtf = sum(totals[2].values()) / (manifest.chunk_ms or OFFLINE_MS)
+    return Floors(bandwidth / 1e9, rate / 1e9, rtf, *totals)
 
 
 def _count_runs(model: Any, manifest: Manifest) -> list[tuple[str, int, int]]:

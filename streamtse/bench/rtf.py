@@ -60,8 +60,7 @@ class Benchmark:
         headers, ceilings = ["", *timings], []
         if floors := self.floors:
             least = {f"{stage}, ms": f"{ms:.2f}" for stage, ms in floors.ms.items()}
-            rtf = sum(floors.ms.values()) / (self.chunk_ms or OFFLINE_MS)
-            columns.insert(1, least | {"RTF": f"{rtf:.4f}"})
+            columns.insert(1, least | {"RTF": f"{floors.rtf:.4f}"})
             headers.insert(2, "its floor")
             ceilings.append(
                 f"Floors are at {floors.gigabytes_per_second:.0f} GB/s and "

@@ -56,6 +56,8 @@ class FrontEnds(nn.Module):
         super().__init__()
         config = transformers.WavLMConfig(**dataclasses.asdict(wavlm), mask_time_prob=0.0)
         self.wavlm = _cut(transformers.WavLMModel(config), wavlm.num_hidden_layers)
+        # Its weight norm is a sum, so a seeded model would vary with the number of threads.
+        self.wavlm.encoder.pos_conv_embed.conv.reset_parameters()
         self.dac = DacEncoder(sizes := transformers.DacConfig(**dataclasses.asdict(dac)))
         self.widths = [wavlm.hidden_size, sizes.hidden_size]
         field = 1
