@@ -2,10 +2,11 @@
 PYTHON ?= python3
 # The release that the tests run with. Any from 2.11 on can export.
 TORCH ?= torch==2.13.0
+TESTS ?= not slow
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
 
-.PHONY: demo test lint pytest gpu-check
+.PHONY: demo test test-all lint pytest gpu-check
 
 demo: .venv/user
 	$(BIN)/streamtse demo
@@ -19,7 +20,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 pytest: .venv/dev $(BINDINGS)/ready
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "$(TESTS)"
+
+test-all:
+	$(MAKE) test TESTS=
 
 gpu-check: .venv/dev
 	$(BIN)/python tools/gpu_check.py

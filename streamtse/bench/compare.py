@@ -49,7 +49,9 @@ def read_results(path: Path) -> list[Result]:
 
 def table(results: list[Result]) -> str:
     headers = ["Source", "Hardware", "Model", "Chunk", "RTF", "Times eager", "Floor"]
-    return tabulate(results, headers, floatfmt=["", "", "", "", ".4f", ".1f", ".4f"], missingval="-")
+    return tabulate(
+        results, headers, floatfmt=["", "", "", "", ".4f", ".1f", ".4f"], missingval="-"
+    )
 
 
 def plot(results: list[Result], path: Path) -> None:
