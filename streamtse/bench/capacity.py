@@ -41,8 +41,12 @@ class Target(NamedTuple):
     most: int
 
 
+def callers_voice() -> Voice:
+    return Voice(synthetic_case(SAMPLE_RATE)[1])
+
+
 def in_process(extractor: Extractor) -> Target:
-    voice = extractor.enroll(synthetic_case(SAMPLE_RATE)[1])
+    voice = callers_voice()
 
     @asynccontextmanager
     async def connect() -> AsyncIterator[Push]:
@@ -58,7 +62,7 @@ def through_server(url: str, token: str | None = None) -> Target:
     from streamtse.serve.settings import TOKEN_VARIABLE
 
     with tempfile.TemporaryDirectory() as folder:
-        Voice(synthetic_case(SAMPLE_RATE)[1]).save(path := Path(folder) / "voice")
+        callers_voice().save(path := Path(folder) / "voice")
         voice, ready = path.read_bytes(), {}
 
     @asynccontextmanager

@@ -18,7 +18,7 @@ import soundfile
 import soxr
 
 from streamtse.audio import read_model_rate
-from streamtse.bench.capacity import through_server
+from streamtse.bench.capacity import callers_voice, through_server
 from streamtse.bench.timing import OFFLINE_MS, time_backend
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import BackendError
@@ -104,7 +104,7 @@ class Width:
         yield from self._pacing(extractor)
         yield from self._long_stream(extractor, voice)
         yield from self._formats(extractor, voice)
-        yield from self._server(bundle, extractor, voice)
+        yield from self._server(bundle, extractor)
         if manifest.config["family"] == "startse":
             self._export(bundle := self.folder / "short", 80)
             backend = Extractor(bundle, self.device, self.threads).backend
@@ -162,12 +162,12 @@ class Width:
         packed, whole = np.median(times[chunking.blocks :], 0)
         yield "48 kHz stereo in 10 ms packets: time over 16 kHz whole", packed / whole
 
-    def _server(self, bundle: Path, extractor: Extractor, voice: Voice) -> Figures:
+    def _server(self, bundle: Path, extractor: Extractor) -> Figures:
         from streamtse.serve.settings import TOKEN_VARIABLE
 
         chunking, times = extractor.backend.manifest.chunking, []
         chunks = itertools.islice(_speech(chunking.samples), chunking.blocks + self.count)
-        token = secrets.token_hex()
+        token, voice = secrets.token_hex(), callers_voice()
 
         async def call(connect: Callable[[], Any]) -> None:
             async with connect() as push:
