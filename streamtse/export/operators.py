@@ -93,12 +93,9 @@ class FusedLstm(nn.Module):
         self.register_buffer("recurrent", recurrent)
         self.register_buffer("bias", F.pad(bias, (0, bias.shape[1])))
 
-    def node(self) -> tuple[str, list[Tensor | None]]:
-        return "LSTM", [self.weights, self.recurrent, self.bias]
-
     def forward(self, x: Tensor) -> Tensor:
-        (name, constants), (time, slots, width) = self.node(), x.shape
-        y = operator(name, [x, *constants], x.dtype, (time, 1, slots, width), hidden_size=width)
+        (time, slots, width), inputs = x.shape, [x, self.weights, self.recurrent, self.bias]
+        y = operator("LSTM", inputs, x.dtype, (time, 1, slots, width), hidden_size=width)
         return y.squeeze(1)
 
 

@@ -55,13 +55,13 @@ class LauraSteps(PassageSteps):
         return programs | {"first": [self.first_codec], "next": ["codec"]}
 
     def inputs(self, slots: int) -> Tensors:
-        chunking, most = self.chunking, {name: bounds[2] for name, bounds in self.sizes.items()}
+        chunking = self.chunking
         live = isinstance(chunking, Chunking)
-        tokens = (most["frames"], TOKENS_PER_FRAME)
+        tokens = (self._most("frames"), TOKENS_PER_FRAME)
         floats = self._shaped(
             slots, torch.float32,
-            window=((most["mel_frames"] + 1) * MEL_HOP,),
-            reference=(most["reference"], self.model.config.dimension),
+            window=((self._most("mel_frames") + 1) * MEL_HOP,),
+            reference=(self._most("reference"), self.model.config.dimension),
             uniform=(self.new_frames, TOKENS_PER_FRAME),
             mixture=(self.new_frames * CODEC_HOP + DELAY_SAMPLES * live,),
             loudness=(1,),
