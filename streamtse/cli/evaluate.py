@@ -35,7 +35,8 @@ MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
     "measures",
     type=MEASURES,
     multiple=True,
-    help="Those that need a model; repeat for more.  [default: dnsmos, wer, similarity]",
+    help="Those that need a model; repeat for more.  "
+    "[default: dnsmos, wer, similarity; wer with --conditions]",
 )
 @click.option("--whisper", help="For wer.  [default: openai/whisper-base]")
 @click.option("--language", help="For wer.  [default: en]")
@@ -43,34 +44,63 @@ MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
 @click.option("--speech-model", help="For speechbert.  [default: microsoft/wavlm-large]")
 @click.option("--count", type=click.IntRange(1), help="Score only the first rows.")
 @click.option("--one-way", is_flag=True, help="Only as listed, as the paper does.")
+@click.option("--conditions", is_flag=True, help="Score phone lines, rooms, noise and more.")
+@click.option("--rooms", type=Path, help="For --conditions: a folder of impulse responses.")
+@click.option("--noise", type=Path, help="For --conditions: a folder of noise and music.")
+@click.option("--meetings", type=Path, help="For --conditions: a list of real recordings' turns.")
 @json_option
 @click.option("--plot", type=Path, help="Draw quality against chunk size and RTF here.")
 @device_option
 @threads_option
 def evaluate(
-    mixtures: Path, bundles: tuple[Path, ...], model: str | None, sizes: tuple[int, ...],
+    mixtures: Path,
+    bundles: tuple[Path, ...],
+    model: str | None,
+    sizes: tuple[int, ...],
     offline: bool,
-    measures: tuple[str, ...], count: int | None, one_way: bool, json_file: Path | None,
-    plot: Path | None, device: str, threads: int | None, **models: str | None,
-) -> None:  # fmt: skip
+    measures: tuple[str, ...],
+    count: int | None,
+    one_way: bool,
+    conditions: bool,
+    rooms: Path | None,
+    noise: Path | None,
+    meetings: Path | None,
+    json_file: Path | None,
+    plot: Path | None,
+    device: str,
+    threads: int | None,
+    **models: str | None,
+) -> None:
     """Score bundles beside the unprocessed mixture.
 
     LIST is a CSV of target, interferer, reference and snr_db, or Libri2Mix's metadata.
     """
+    from streamtse.acoustics import read_noises, read_rooms
     from streamtse.cli.default_bundle import bundle_or_default
     from streamtse.evaluation.cases import read_cases
+    from streamtse.evaluation.condition_scores import ConditionScores
+    from streamtse.evaluation.conditions import conditions as every_condition
     from streamtse.evaluation.judges import Models
+    from streamtse.evaluation.meetings import Meetings
     from streamtse.evaluation.report import Report
     from streamtse.evaluation.scoring import System, score
     from streamtse.runtime.extractor import Extractor
 
     check_cut(offline, bool(sizes))
+    if (rooms or noise or meetings) and not conditions:
+        raise SettingError("--rooms, --noise and --meetings are for --conditions. Add it.")
+    if plot and conditions:
+        raise SettingError("--conditions gives only a table. Leave out --plot.")
     if plot:
         check_picture(plot)
     rows = [cases[: 2 - one_way] for cases in read_cases(mixtures)[:count]]
-    for path in (x for cases in rows for case in cases for x in case if isinstance(x, Path)):
+    turns = Meetings(meetings) if meetings else None
+    listed = [x for cases in rows for case in cases for x in case if isinstance(x, Path)]
+    for path in (listed := listed + (turns.files if turns else [])):
         if not path.is_file():
             raise AudioError(f"There is no file {path}. Paths count from the list's folder.")
+    measured_rooms = read_rooms(rooms, held_out=True) if rooms else []
+    noises = read_noises(noise, held_out=True) if noise else []
     systems = [System.unprocessed()]
     systems += [System.of(Extractor(path, device, threads), str(path)) for path in bundles]
     usual: list[int | None] = [None] if offline else [560] * bool(model or not bundles)
@@ -82,21 +112,30 @@ def evaluate(
     for system in systems[1:]:
         click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))
     chosen = Models(device=device, **{key: name for key, name in models.items() if name})
-    judges, left_out = _judges(measures, chosen)
-    score(systems, rows, judges)
-    report = Report(systems)
+    judges, left_out = _judges(measures, ("wer",) if conditions else USUAL_MEASURES, chosen)
+    report: Report | ConditionScores
+    if conditions:
+        report = ConditionScores(systems)
+        report.score_rows(rows, every_condition(measured_rooms, noises), judges)
+        if turns:
+            report.score_meetings(turns)
+    else:
+        score(systems, rows, judges)
+        report = Report(systems)
     click.echo("\n".join(["", report.text(), *(f"Not measured. {x}" for x in left_out.values())]))
     save_json(report.as_json() | {"models": vars(chosen), "not_measured": left_out}, json_file)
-    if plot:
+    if plot and isinstance(report, Report):
         report.plot(plot)
 
 
-def _judges(measures: tuple[str, ...], models: "Models") -> tuple[list["Judge"], dict[str, str]]:
+def _judges(
+    measures: tuple[str, ...], usual: tuple[str, ...], models: "Models"
+) -> tuple[list["Judge"], dict[str, str]]:
     """A measure or model that was asked for must load. A default that cannot is reported."""
     from streamtse.evaluation.judges import load_judge
 
     judges, left_out = [], {}
-    for name in dict.fromkeys(x for x in measures or USUAL_MEASURES if x != "none"):
+    for name in dict.fromkeys(x for x in measures or usual if x != "none"):
         try:
             judges.append(load_judge(name, models))
         except SettingError as error:

@@ -16,6 +16,8 @@ from streamtse.cli.command import Command
     required=True,
     help="A folder with a subfolder per speaker, or a Libri2Mix list.",
 )
+@click.option("--rooms", help="A folder of impulse responses, in place of the recipe's.")
+@click.option("--noise", help="A folder of noise and music, in place of the recipe's.")
 @click.option("-o", "--output", type=Path, help="[default: runs/RECIPE]")
 @click.option("--start-from", help="A model or checkpoint, in place of the recipe's.")
 @click.option("--minutes", type=float, help="Training time in all, in place of the recipe's.")

@@ -29,7 +29,7 @@ class Case(NamedTuple):
     def audio(self) -> tuple[Samples, Samples, Samples]:
         """The target, the interferer and the mixture, cut to the shortest."""
         paths = [self.target, self.interferer, *filter(None, [self.mixture])]
-        signals = [read_model_rate(path, _refuse_long) for path in paths]
+        signals = [read_listed(path) for path in paths]
         target, other, *mixed = (x[: min(map(len, signals))] for x in signals)
         if not (len(target) and target.std() and other.std()):
             raise AudioError(f"{self.target} or {self.interferer} is silent. Remove their row.")
@@ -37,6 +37,11 @@ class Case(NamedTuple):
         if self.snr_db is not None:
             target, other = mix(target, other, self.snr_db)
         return target, other, mixed[0] if mixed else target + other
+
+
+def read_listed(path: Path) -> Samples:
+    """A listed recording, at the model's rate."""
+    return read_model_rate(path, _refuse_long)
 
 
 def _refuse_long(seconds: float) -> None:
@@ -59,7 +64,8 @@ def read_cases(path: Path) -> list[tuple[Case, Case]]:
     return [_librimix_cases(path, row, speakers) for row in rows]
 
 
-def _number(path: Path, row: Row, column: str, most: float) -> float:
+def read_number(path: Path, row: Row, column: str, most: float) -> float:
+    """A cell's number, with a decimal point or comma, that is at most `most` from zero."""
     try:
         number = float(row[1][column].replace(",", "."))
     except ValueError:
@@ -77,7 +83,7 @@ def _our_cases(path: Path, row: Row) -> tuple[Case, Case]:
     if not all(cells[name] for name in COLUMNS[:3]):
         raise SettingError(f"Line {row[0]} of {path} is {[*cells.values()]}. Give it three files.")
     target, interferer, reference = (path.parent / cells[name] for name in COLUMNS[:3])
-    snr_db = _number(path, row, "snr_db", MAX_SNR_DB)
+    snr_db = read_number(path, row, "snr_db", MAX_SNR_DB)
     listed = Case("as listed", target, interferer, reference, snr_db)
     return listed, listed._replace(side="SNR negated", snr_db=-snr_db)
 
@@ -89,7 +95,7 @@ def _librimix_cases(
     columns = ("source_1_gain", "source_2_gain")
     if sum(name in cells for name in columns) == 1:
         raise SettingError(f"{path} has a gain for only one source. Give both columns, or neither.")
-    gains = [_number(path, row, name, MAX_GAIN) if name in cells else 1.0 for name in columns]
+    gains = [read_number(path, row, name, MAX_GAIN) if name in cells else 1.0 for name in columns]
     mixture = path.parent / cells["mixture_path"] if cells.get("mixture_path") else None
 
     def case(own: int) -> Case:

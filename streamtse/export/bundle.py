@@ -99,7 +99,8 @@ def _write_graphs(
     for graph in (bar := tqdm(manifest.graphs, "Exporting", unit="graph", disable=None)):
         bar.set_postfix_str(graph)
         save(graph, graph, {} if target.gpu else single, manifest.sizes_at(2))
-    if manifest.slots > 1 and not (target.gpu or "selm_step" in pieces):
+    unfused_step = "selm_step" in manifest.graphs and "selm_step" not in pieces
+    if manifest.slots > 1 and unfused_step and not target.gpu:
         batched["selm_step"] = "selm_step_batch"
         few = {k: dataclasses.replace(x, stretch=Stretch(0, "slots")) for k, x in single.items()}
         save("selm_step", batched["selm_step"], few, {"slots": CPU_SLOTS})

@@ -1,5 +1,7 @@
 """The forms that a GPU wants: explicit types, no loops, and reductions that fill the card."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, SYMMETRIC_LIMIT, quantise
 from streamtse.export.graph import is_fixed
-from streamtse.export.operators import operator, tensor_scatter
+from streamtse.export.operators import LstmState, operator, tensor_scatter
 from streamtse.model.layout import View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Heads
@@ -20,8 +22,8 @@ class Typed(nn.Module):
         super().__init__()
         self.layer, self.dtype = layer.to(dtype), dtype
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x.to(self.dtype))
+    def forward(self, x: Tensor, *state: LstmState) -> Any:
+        return self.layer(x.to(self.dtype), *state)
 
 
 class QuantisedLinear(nn.Module):
@@ -65,17 +67,18 @@ class UnrolledLstm(nn.Module):
         self.register_buffer("recurrent", recurrent.T.contiguous())
         self.register_buffer("bias", bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs: list[Tensor] = []
-        cell: Tensor | None = None
+    def forward(self, x: Tensor, state: LstmState | None) -> tuple[Tensor, LstmState]:
+        hidden, cell = (state[0][0].to(x.dtype), state[1][0]) if state else (None, None)
+        outputs = []
         for gates in (x @ self.weights + self.bias).unbind():
             # The cell stays FP32, because its errors add up over time.
-            gates = (gates + outputs[-1] @ self.recurrent if outputs else gates).float()
+            gates = (gates if hidden is None else gates + hidden @ self.recurrent).float()
             admit, forget, new, emit = gates.chunk(4, 1)
             added = admit.sigmoid() * new.tanh()
             cell = added if cell is None else forget.sigmoid() * cell + added
-            outputs.append((emit.sigmoid() * cell.tanh()).to(x.dtype))
-        return torch.stack(outputs)
+            outputs.append(hidden := (emit.sigmoid() * cell.tanh()).to(x.dtype))
+        assert cell is not None
+        return torch.stack(outputs), (outputs[-1][None], cell[None])
 
 
 class WideTimeNorm(nn.Module):

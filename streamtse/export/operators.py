@@ -12,6 +12,8 @@ from streamtse.model.layout import View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Heads, position_bias
 
+LstmState = tuple[Tensor, Tensor]  # hidden and cell, each [1, batch, width]
+
 
 @torch.library.custom_op("streamtse::onnx", mutates_args=())
 def _onnx(
@@ -22,6 +24,22 @@ def _onnx(
 
 
 _onnx.register_fake(lambda name, inputs, dtype, shape, attributes: torch.empty(shape, dtype=dtype))
+
+
+@torch.library.custom_op("streamtse::onnx_lstm", mutates_args=())
+def _onnx_lstm(
+    x: Tensor, weights: Tensor, recurrent: Tensor, bias: Tensor, hidden: Tensor, cell: Tensor
+) -> list[Tensor]:
+    raise NotImplementedError("ONNX's LSTM can be traced, but not run.")
+
+
+_onnx_lstm.register_fake(
+    lambda x, weights, recurrent, bias, hidden, cell: [
+        x.new_empty(x.shape[0], *hidden.shape),
+        torch.empty_like(hidden),
+        torch.empty_like(cell),
+    ]
+)
 
 
 def operator(
@@ -93,19 +111,27 @@ class FusedLstm(nn.Module):
         self.register_buffer("recurrent", recurrent)
         self.register_buffer("bias", F.pad(bias, (0, bias.shape[1])))
 
-    def forward(self, x: Tensor) -> Tensor:
-        (time, slots, width), inputs = x.shape, [x, self.weights, self.recurrent, self.bias]
-        y = operator("LSTM", inputs, x.dtype, (time, 1, slots, width), hidden_size=width)
-        return y.squeeze(1)
+    def forward(self, x: Tensor, state: LstmState | None) -> tuple[Tensor, LstmState]:
+        zeros = x.new_zeros(1, x.shape[1], self.recurrent.shape[2])
+        hidden, cell = (part.to(x.dtype) for part in state or (zeros, zeros))
+        y, hidden, cell = _onnx_lstm(x, self.weights, self.recurrent, self.bias, hidden, cell)
+        return y.squeeze(1), (hidden, cell)
 
 
 class LoweredLstm(nn.Module):
-    """Stands in for an `nn.LSTM`, with `layer` made from each layer's weights."""
+    """Stands in for an `nn.LSTM`, with `layer` made from each layer's weights.
+
+    Only an LSTM of one layer can be given a state, and the last layer's state is returned.
+    """
 
     def __init__(self, lstm: nn.LSTM, layer: Callable[[Tensor, Tensor, Tensor], nn.Module]) -> None:
         super().__init__()
         weights: Any = lstm.all_weights
-        self.layers = nn.Sequential(*(layer(w.data, r.data, a + b) for w, r, a, b in weights))
+        self.time_axis = int(lstm.batch_first)
+        self.layers = nn.ModuleList(layer(w.data, r.data, a + b) for w, r, a, b in weights)
 
-    def forward(self, x: Tensor) -> tuple[Tensor]:
-        return (self.layers(x.transpose(0, 1)).transpose(0, 1),)
+    def forward(self, x: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
+        x = x.transpose(0, self.time_axis)
+        for layer in self.layers:
+            x, after = layer(x, state)
+        return x.transpose(0, self.time_axis), after

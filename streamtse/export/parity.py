@@ -25,6 +25,7 @@ from streamtse.export.recording import (
     whole_chunks_row,
 )
 from streamtse.export.report import TOLERANCES, Report, Row, relative_error
+from streamtse.model.bandsplit.network import BandSplit
 from streamtse.model.gentse import STAGES, GenTSE
 from streamtse.model.lauratse import LauraTSE, PassageOutputs
 from streamtse.model.level import levelled_segment
@@ -56,23 +57,30 @@ def compare(
     voice = torch.tensor(Voice(reference).samples[None, -manifest.reference_samples :])
     whole = torch.tensor(mixture[None])
     tokens = {name: x for name, x in found.items() if name.endswith("tokens")}
+    decoded = None
     with torch.inference_mode():
-        outputs = _forward(model, manifest, whole, voice, tokens)._asdict()
+        outputs = _forward(model, manifest, whole, voice, tokens)
         enrolment = outputs.pop("enrolment", None)
         expected: dict[str, Any] = {name: x.numpy() for name, x in outputs.items()} | tokens
-        expected["output"], decoded = (
-            _decoded(model, manifest, x, whole) for x in (expected, found)
-        )
+        if tokens:
+            expected["output"], decoded = (
+                _decoded(model, manifest, x, whole) for x in (expected, found)
+            )
     if save_in:
         np.savez(save_in / EXPECTED, mixture=mixture, reference=reference, **expected)
 
     *rows, end_to_end = stage_rows(manifest, found, expected)
     if enrolment:
         rows.insert(0, Row("enrolment: cached values", [_enrolment_error(found, enrolment)], limit))
-    if manifest.chunk_ms:
-        first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
-        rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
-    rows.append(stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks)))
+    if "voice" in expected:
+        error = relative_error(found["voice.start"], expected["voice"])
+        rows.insert(0, Row("enrolment: embedding", [error], limit))
+    if decoded is not None:
+        if manifest.chunk_ms:
+            first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
+            rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
+        alone = stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks))
+        rows.append(alone)
     rows.append(end_to_end)
     if backend.replays or manifest.fused:
         rows.append(whole_chunks_row(backend, mixture, reference, found))
@@ -81,15 +89,20 @@ def compare(
 
 def _forward(
     model: Model, manifest: Manifest, mixture: Tensor, voice: Tensor, drawn: Recording
-) -> Any:
+) -> dict[str, Any]:
     tokens = {name: torch.tensor(x) for name, x in drawn.items()}
     if isinstance(model, GenTSE):
-        return model(mixture, voice, {x: tokens[f"{x}_tokens"][..., 0] for x in STAGES})
+        return model(mixture, voice, {x: tokens[f"{x}_tokens"][..., 0] for x in STAGES})._asdict()
     if isinstance(model, LauraTSE):
-        return _passages(model, manifest, mixture, voice, tokens["tokens"])
+        return _passages(model, manifest, mixture, voice, tokens["tokens"])._asdict()
     padded, frames = pad_reference(voice[0].numpy(), manifest.reference_samples)
     enrolled = torch.tensor(padded[None]), torch.tensor([frames])
-    return model(mixture, *enrolled, tokens["tokens"], manifest.chunking)
+    if isinstance(model, BandSplit):
+        embedding = model.enroll(*enrolled)
+        output = model(mixture, embedding, manifest.chunking)
+        output[:, : manifest.delay_samples] = 0  # from before the stream; never emitted
+        return {"voice": embedding, "output": output}
+    return model(mixture, *enrolled, tokens["tokens"], manifest.chunking)._asdict()
 
 
 def _passages(

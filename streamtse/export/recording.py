@@ -68,7 +68,7 @@ def record(
     _greedy(extractor, tqdm(chunks, "Checking", unit="chunk", disable=None, leave=False), voice)
     # LauraTSE encodes a whole window each time, and the chunk is its end.
     pieces["context"] = [x[:, -(chunks.shape[1] // MEL_HOP) :] for x in pieces["context"]]
-    found = {name: np.concatenate(x, 1) if x[1:] else x[0] for name, x in pieces.items()}
+    found = {name: np.concatenate(x, 1) if x[1:] else x[0] for name, x in pieces.items() if x}
     if manifest.chunk_ms:
         found["output"][:, : manifest.delay_samples] = 0  # from before the stream; never emitted
     return found
@@ -94,7 +94,8 @@ def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> lis
         return stage_row(manifest, stage, found[name], expected[name], chunks, places)
 
     chunks = len(chunks_of(manifest, found["output"][0]))
-    rows, exact = [row("encoder: frames", "context")], manifest.precision == "fp32"
+    rows = [row("encoder: frames", "context")] if "context" in found else []
+    exact = manifest.precision == "fp32"
     for name in (x for x in found if x.endswith("logits")):
         # Narrower formats may flip a close call, so their draws are held to their own logits.
         logits = (expected if exact else found)[name][0]

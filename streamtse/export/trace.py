@@ -21,7 +21,7 @@ from streamtse.model.ring import Tensors
 from streamtse.runtime.manifest import TensorSpec
 
 # An expanded constant would be stored once for every head of every layer.
-NEVER_FOLDED = ("expand", "expand_as", "onnx")
+NEVER_FOLDED = ("expand", "expand_as", "onnx", "onnx_lstm")
 
 
 def trace(

@@ -83,6 +83,11 @@ def _as_given(
     return g.op(name, *inputs, **json.loads(attributes))
 
 
+@translates("onnx_lstm")
+def _lstm(g: Graph, out: list[Tensor], *inputs: Any) -> Any:
+    return g.ops("LSTM", 3, *inputs[:4], None, *inputs[4:], hidden_size=out[1].shape[2])
+
+
 # Types and shapes.
 
 
@@ -149,6 +154,12 @@ def _slice(
     start = 0 if start is None else start
     stop = END if stop is None or (is_fixed(stop) and stop > END) else stop
     return x if _same_shape(x, out) else g.op("Slice", x, [start], [stop], [axis])
+
+
+@translates("flip")
+def _flip(g: Graph, out: Tensor, x: Traced, axes: list[int]) -> ir.Value:
+    (axis,) = axes
+    return g.op("Slice", x, [-1], [-END], [axis], [-1])
 
 
 @translates("select")

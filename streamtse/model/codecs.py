@@ -11,7 +11,15 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
-from streamtse.model.features import BINS, WINDOW, decibels, frame_shape, hann, power
+from streamtse.model.features import (
+    BINS,
+    decibels,
+    frame_shape,
+    hann,
+    inverse_fourier,
+    overlap_add,
+    power,
+)
 from streamtse.model.level import limit, matching_gain
 from streamtse.model.refiner import Refiner
 from streamtse.model.seanet import SeanetDecoder, SeanetEncoder
@@ -67,10 +75,7 @@ class EnvelopeCodec(nn.Module):
         self.spectrum_weight = nn.Parameter(torch.zeros(BINS))
         width = config.refiner_width
         self.refiner = Refiner(width, config.dimension) if width else None
-        unit = torch.eye(BINS, dtype=torch.complex128)
-        window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
-        basis = torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window
-        self.register_buffer("inverse_fourier", basis.float(), persistent=False)
+        self.register_buffer("inverse_fourier", inverse_fourier(), persistent=False)
 
     @staticmethod
     def latent_places(chunking: Chunking) -> slice:
@@ -95,8 +100,7 @@ class EnvelopeCodec(nn.Module):
         else:
             gain = logits.sigmoid()
             filtered = spectrum * torch.cat([gain, gain], 2)
-        early, late = (x.flatten(1) for x in (filtered @ self.inverse_fourier).split(MEL_HOP, 2))
-        return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
+        return overlap_add(filtered @ self.inverse_fourier)
 
     def forward(self, latents: Tensor, spectrum: Tensor, frames: int) -> Tensor:
         return self.synthesise(latents, spectrum, self.filter_logits(latents, spectrum), frames)

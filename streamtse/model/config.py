@@ -72,6 +72,11 @@ class ModelConfig:
             raise SettingError("only StarTSE with the seanet codec has a choice of arlm_input")
 
     @property
+    def generative(self) -> bool:
+        """Whether speech is made anew from tokens, and not filtered from the mixture."""
+        return self.codec != "envelope"
+
+    @property
     def reference_frames(self) -> int:
         return frames_covering(round(self.reference_seconds * SAMPLE_RATE))
 

@@ -4,6 +4,9 @@ from typing import Any, NamedTuple
 
 from streamtse.chunking import Chunking, Offline
 from streamtse.model import config
+from streamtse.model.bandsplit.config import BANDSPLIT_PRESETS, BandSplitConfig
+from streamtse.model.bandsplit.network import BandSplit
+from streamtse.model.bandsplit.steps import BandSplitSteps
 from streamtse.model.gentse import GenTSE
 from streamtse.model.gentse_config import GENTSE_PRESETS, GenConfig
 from streamtse.model.gentse_steps import GenSteps
@@ -15,7 +18,7 @@ from streamtse.model.startse import StarTSE
 from streamtse.model.startse_steps import StarSteps
 from streamtse.model.steps import Steps
 
-Config = config.ModelConfig | GenConfig
+Config = config.ModelConfig | GenConfig | BandSplitConfig
 
 
 class Forms(NamedTuple):
@@ -28,8 +31,9 @@ FAMILIES = {
     "startse": Forms(config.ModelConfig, StarTSE, StarSteps),
     "lauratse": Forms(config.ModelConfig, LauraTSE, LauraSteps),
     "gentse": Forms(GenConfig, GenTSE, GenSteps),
+    "bandsplit": Forms(BandSplitConfig, BandSplit, BandSplitSteps),
 }
-ALL_PRESETS: dict[str, Config] = {**config.PRESETS, **GENTSE_PRESETS}
+ALL_PRESETS: dict[str, Config] = {**config.PRESETS, **GENTSE_PRESETS, **BANDSPLIT_PRESETS}
 
 
 def config_from(values: dict[str, Any]) -> Config:

@@ -1,12 +1,15 @@
 """Causal log-mel features. Always FP32: they span 80 dB of power."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
+from streamtse.model.bandsplit.config import BandSplitConfig
 from streamtse.model.config import MEL_BANDS, ModelConfig
 
 WINDOW = 2 * MEL_HOP
@@ -39,6 +42,26 @@ def after_silence(samples: Tensor) -> Tensor:
     return F.pad(samples, (MEL_HOP, 0))
 
 
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """For features, codecs and losses, which training's mixed precision would spoil."""
+    kind = x.device.type
+    # An export would record even a context that changes nothing.
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def inverse_fourier() -> Tensor:
+    """The matrix [2 * BINS, WINDOW] that turns a frame's spectrum into windowed samples."""
+    unit = torch.eye(BINS, dtype=torch.complex128)
+    window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
+    return (torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window).float()
+
+
+def overlap_add(frames: Tensor) -> Tensor:
+    """Join windowed frames [slots, frames, WINDOW] into [slots, (frames + 1) * MEL_HOP]."""
+    early, late = (x.flatten(1) for x in frames.split(MEL_HOP, 2))
+    return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
+
+
 def power(spectrum: Tensor) -> Tensor:
     real, imaginary = spectrum.split(BINS, -1)
     return real * real + imaginary * imaginary
@@ -57,7 +80,7 @@ class Features(nn.Module):
     fourier: Tensor
     filters: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig | BandSplitConfig) -> None:
         super().__init__()
         self.centre_db, self.unit_db = config.mel_centre_db, config.mel_unit_db
         # A matrix product, because TensorRT has no DFT operator.
@@ -69,7 +92,11 @@ class Features(nn.Module):
     def spectrum(self, samples: Tensor) -> Tensor:
         """[slots, (1 + frames) * hop] to real then imaginary parts, [slots, frames, 2 * BINS]."""
         hops = samples.unflatten(1, (-1, MEL_HOP))
-        return torch.cat([hops[:, :-1], hops[:, 1:]], 2) @ self.fourier
+        frames = torch.cat([hops[:, :-1], hops[:, 1:]], 2)
+        if self.training:  # the product would take a tenth of the starter's training step
+            bins = torch.fft.rfft(frames * hann().to(frames))
+            return torch.cat([bins.real, bins.imag], 2)
+        return frames @ self.fourier
 
     def mel_db(self, spectrum: Tensor) -> Tensor:
         return decibels(power(spectrum) @ self.filters)

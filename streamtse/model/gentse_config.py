@@ -90,6 +90,10 @@ class GenConfig:
         if self.semantic.conv_kernel or self.acoustic.conv_kernel:
             raise SettingError("GenTSE's language models have no convolution module")
 
+    @property
+    def generative(self) -> bool:
+        return True
+
     def chunking(self, chunk_ms: int | None, context_seconds: float | None = None) -> Offline:
         if chunk_ms is not None:
             raise SettingError(

@@ -30,7 +30,7 @@ class Steps(nn.Module):
         model.config.require_cacheable()
         self.model, self.chunking = model, chunking
         self.offline = isinstance(chunking, Offline)
-        self.generative = isinstance(model.codec, SeanetCodec)
+        self.generative = isinstance(getattr(model, "codec", None), SeanetCodec)
         self.rereads_latents = self.generative and model.config.history == "one"
         self.first_codec = "codec_first" if self.rereads_latents else "codec"
         # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
@@ -80,10 +80,15 @@ class Steps(nn.Module):
             updates |= if_active(state, "loudness", loudness)
         else:
             piece = self.model.codec(latents, state["spectrum"], latents.shape[1])
+        return self._joined(state, piece) | updates
+
+    @staticmethod
+    def _joined(state: State, piece: Tensor) -> Tensors:
+        """Overlap-add a chunk's samples to the tail of the last, and hold back its own tail."""
         samples = piece.shape[1] - DELAY_SAMPLES
         settled, tail = piece.split([samples, DELAY_SAMPLES], 1)
         output = settled + F.pad(state["tail"], (0, samples - DELAY_SAMPLES))
-        return {"output": output, **if_active(state, "tail", tail), **updates}
+        return {"output": output, **if_active(state, "tail", tail)}
 
     def codec_first(self, state: State) -> Tensors:
         """A shape of its own, because padding in place of history would change the GroupNorms."""

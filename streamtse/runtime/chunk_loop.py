@@ -1,4 +1,4 @@
-"""The chunk loop: the one place that drives StarTSE's graphs."""
+"""The chunk loop: the one place that drives a streaming model's graphs."""
 
 from dataclasses import dataclass
 
@@ -42,14 +42,18 @@ class ChunkLoop:
         self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
     ) -> None:
         self._manifest, self._scheduler = backend.manifest, scheduler
-        self._slot, self._start = scheduler.take_slot(), start | {"top_k": np.array([top_k])}
+        # A model that only filters draws no tokens.
+        self._uniform = self._manifest.tensors.get("uniform")
+        self._start = start | ({"top_k": np.array([top_k])} if self._uniform else {})
+        self._slot = scheduler.take_slot()
         self._random = np.random.default_rng(seed)
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""
-        shape = (1, *self._manifest.tensors["uniform"].shape[1:])
-        inputs = {"samples": chunk[None], "uniform": self._random.random(shape, np.float32)}
-        job = _Job(self._slot.index, inputs | {"active": ON} | (self._start if first else {}))
+        inputs: dict[str, Array] = {"samples": chunk[None], "active": ON}
+        if self._uniform:
+            inputs["uniform"] = self._random.random((1, *self._uniform.shape[1:]), np.float32)
+        job = _Job(self._slot.index, inputs | (self._start if first else {}))
         program = "first" if first else "next"
         with self._scheduler.turn(Turn(self._slot, program, job)) as batch:
             if batch:

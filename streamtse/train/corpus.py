@@ -3,23 +3,28 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from scipy.ndimage import maximum_filter1d
 from tqdm import tqdm
 
 from streamtse import librimix
 from streamtse.audio import audio_files, read_model_rate
+from streamtse.chunking import MEL_HOP
 from streamtse.errors import AudioError
 from streamtse.files import staged
 from streamtse.runtime.backends.base import Array
+from streamtse.runtime.samples import Samples
 from streamtse.tables import read_table
 
 TAPE_RMS = 0.05
+# Hops under this share of the loud ones' RMS are pauses. Those far from any speech are dropped.
+PAUSE_RATIO, PAUSE_MARGIN_HOPS = 0.04, 12
 TAPES, INDEX = "tapes.f16", "index.json"
 Recordings = dict[str, list[Path]]  # by speaker
 
@@ -43,8 +48,14 @@ def fingerprint(recordings: Recordings) -> str:
 
 
 def _levelled(path: Path) -> Array:
+    """At one level, and with long pauses shortened, so that every crop has speech in it."""
     x = read_model_rate(path)
-    return (x * (TAPE_RMS / x.std()) if len(x) and x.std() else x[:0]).astype(np.float16)
+    hops = x[: len(x) // MEL_HOP * MEL_HOP].reshape(-1, MEL_HOP)
+    if not len(hops) or not (rms := hops.std(1)).any():
+        return np.zeros(0, np.float16)
+    speech = rms >= PAUSE_RATIO * np.percentile(rms, 97)
+    x = hops[maximum_filter1d(speech, 2 * PAUSE_MARGIN_HOPS + 1)].ravel()
+    return ((x - x.mean()) * (TAPE_RMS / x.std())).astype(np.float16)
 
 
 def write_tapes(recordings: Recordings, folder: Path) -> None:
@@ -69,23 +80,34 @@ def read_tapes(folder: Path) -> dict[str, Array]:
 
 
 class Corpus:
-    def __init__(
-        self, tapes: dict[str, Array], speaker_weights: dict[str, float], device: torch.device
-    ) -> None:
-        self._tapes, self.device = list(tapes.values()), device
-        self.lengths = torch.tensor([len(tape) for tape in self._tapes], device=device)
+    """Speakers' tapes, in the order of their names, with how often each is drawn."""
+
+    def __init__(self, tapes: dict[str, Array], speaker_weights: dict[str, float]) -> None:
+        # Shorter names first, so that numbered speakers of different corpora do not interleave.
+        names = sorted(tapes, key=lambda name: (len(name), name))
+        self._tapes = [tapes[name] for name in names]
+        self.lengths = [len(tape) for tape in self._tapes]
         factors = [
             next((w for pattern, w in speaker_weights.items() if fnmatch(name, pattern)), 1.0)
-            for name in tapes
+            for name in names
         ]
         # The root is a compromise between seeing every voice and repeating short tapes.
-        self.weights = self.lengths.sqrt() * torch.tensor(factors, device=device)
+        self._weights = np.sqrt(self.lengths) * factors
 
-    def cut(self, speakers: Tensor, offsets: Tensor, count: int) -> Tensor:
-        """`count` samples from each speaker's tape, which loops."""
-        rows = []
-        for speaker, offset in zip(speakers.tolist(), offsets.tolist(), strict=True):
-            tape = self._tapes[speaker]
-            head = tape[offset % len(tape) :][:count]
-            rows.append(np.concatenate([head, np.resize(tape[:count], count - len(head))]))
-        return torch.from_numpy(np.array(rows)).to(self.device).float()
+    def draw(
+        self, random: np.random.Generator, taken: Sequence[int] = (), within: int | None = None
+    ) -> int:
+        """Draw a speaker who is not `taken`, if any is left, and `within` so many of the first."""
+        weights = self._weights.copy()
+        if len(set(taken)) < len(weights):
+            weights[list(taken)] = 0
+        if within:
+            weights[np.abs(np.arange(len(weights)) - taken[0]) > within] = 0
+        return int(random.choice(len(weights), p=weights / weights.sum()))
+
+    def cut(self, speaker: int, offset: int, count: int) -> Samples:
+        """`count` samples from a speaker's tape, which loops."""
+        tape = self._tapes[speaker]
+        head = tape[offset % len(tape) :][:count]
+        looped = np.concatenate([head, np.resize(tape[: count - len(head)], count - len(head))])
+        return torch.from_numpy(looped).float().numpy()  # NumPy widens FP16 several times slower

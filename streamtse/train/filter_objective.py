@@ -1,44 +1,34 @@
-"""The starter's losses: how well its filter recovers the target's waveform."""
+"""The losses of a StarTSE with the envelope codec, which filters the mixture."""
 
 from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.chunking import Chunking
 from streamtse.model.codecs import DELAY_SAMPLES
-from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, power
+from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, full_precision, power
 from streamtse.model.startse import StarTSE
 from streamtse.train.corpus import Corpus
 from streamtse.train.kmeans import fit_codebooks
-from streamtse.train.mixing import SPEEDS, Batch
-from streamtse.train.objective import Objective, Terms, full_precision
-
-# Errors this far below the target, or below the mixture where there is none, are good enough.
-ENOUGH, ENOUGH_WHEN_ABSENT = 1e-3, 1e-2
-ABSENT_WEIGHT = 0.5
-SPEAKER_SHARPNESS, SPEAKER_SPREAD = 16.0, 0.02
-
-
-def _energy(x: Tensor) -> Tensor:
-    return x.square().sum(1) + 1e-9
+from streamtse.train.mixing import Batch
+from streamtse.train.objective import Objective, Terms
+from streamtse.train.speaker_classes import SpeakerClasses
+from streamtse.train.waveform_losses import WAVEFORM_WEIGHTS, waveform_terms
 
 
 class FilterObjective(Objective):
     """The model with a speaker classifier that only training uses."""
 
-    WEIGHTS: ClassVar = {"error_db": 1.0, "filter": 10.0, "tokens": 0.5, "speaker": 1.0}
-    criterion = "error_db"
+    WEIGHTS: ClassVar = WAVEFORM_WEIGHTS | {"filter": 10.0, "tokens": 0.5, "speaker": 1.0}
+    criterion = "distortion"
 
     def __init__(self, model: StarTSE, weights: Mapping[str, float], speakers: int) -> None:
         super().__init__(model, weights)
         if model.voice_vector:
-            # A class is a speaker's vector plus a speed's, so each example teaches many classes.
-            width = model.config.dimension
-            self.speakers = nn.Parameter(SPEAKER_SPREAD * torch.randn(speakers, 1, width))
-            self.speeds = nn.Parameter(0.005 * torch.randn(len(SPEEDS), width))
+            self.classes = SpeakerClasses(speakers, model.config.dimension)
 
     def _analyse(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mixture's spectrum and features, and the target's spectrum and envelope."""
@@ -55,16 +45,10 @@ class FilterObjective(Objective):
             envelopes = [self._analyse(batch)[3].flatten(0, 1) for batch in batches]
             fit_codebooks(self.model.codebooks.entries, torch.cat(envelopes))
         elif self.model.voice_vector:
-            self._fit_speakers(corpus)
+            self.classes.fit(corpus, self._embed, self.model.config.reference_frames)
 
-    def _fit_speakers(self, corpus: Corpus) -> None:
-        """Start each class at its speaker's voice, so that a trained model is not torn up."""
-        frames, voices = self.model.config.reference_frames, []
-        for speakers in torch.arange(len(corpus.lengths), device=corpus.device).split(32):
-            reference = corpus.cut(speakers, torch.zeros_like(speakers), frames * MEL_HOP)
-            features = self.model.log_mel(reference)
-            voices.append(self.model.enroll(features, torch.full_like(speakers, frames)).voice)
-        self.speakers[: len(corpus.lengths), 0] = SPEAKER_SPREAD * torch.cat(voices)
+    def _embed(self, reference: Tensor, frames: Tensor) -> Tensor:
+        return self.model.enroll(self.model.log_mel(reference), frames).voice
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
         model = self.model
@@ -84,15 +68,13 @@ class FilterObjective(Objective):
         with full_precision(batch.mixture):
             filter_logits = model.codec.filter_logits(latents, spectrum)
             estimate = model.codec.synthesise(latents, spectrum, filter_logits, chunking.mel_frames)
-            terms = {
-                "error_db": _error_db(estimate, batch),
+            settled = estimate[:, DELAY_SAMPLES:-DELAY_SAMPLES], batch.target[:, :-DELAY_SAMPLES]
+            terms = waveform_terms(*settled, batch.mixture) | {
                 "filter": _ratio_mask_loss(filter_logits, spectrum, target_spectrum),
                 "tokens": F.cross_entropy(logits.flatten(0, 2), true_tokens.flatten()),
             }
             if enrolment.voice is not None and self.training:  # held-out speakers have no class
-                identities = (self.speakers + self.speeds).flatten(0, 1)
-                similarity = F.normalize(enrolment.voice.float()) @ F.normalize(identities).T
-                terms["speaker"] = F.cross_entropy(SPEAKER_SHARPNESS * similarity, batch.identity)
+                terms["speaker"] = self.classes(enrolment.voice, batch.identity)
         return terms
 
 
@@ -100,17 +82,6 @@ def _uncached(x: Tensor) -> torch.autocast:
     """Autocast would reuse weights that it narrowed with no gradients, and they would get none."""
     kind = x.device.type
     return torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
-
-
-def _error_db(estimate: Tensor, batch: Batch) -> Tensor:
-    settled = slice(DELAY_SAMPLES, -DELAY_SAMPLES)
-    target, mixture = (after_silence(x)[:, settled] for x in (batch.target, batch.mixture))
-    error = _energy(estimate[:, settled] - target)
-    return torch.where(
-        target.any(1),
-        10 * (error / _energy(target) + ENOUGH).log10(),
-        10 * (error / _energy(mixture) + ENOUGH_WHEN_ABSENT).log10() * ABSENT_WEIGHT,
-    ).mean()
 
 
 def _ratio_mask_loss(logits: Tensor, mixture: Tensor, target: Tensor) -> Tensor:

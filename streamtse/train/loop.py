@@ -9,15 +9,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from accelerate.utils import InitProcessGroupKwargs, broadcast
 from tqdm import tqdm
 
+from streamtse.acoustics import read_noises, read_rooms
 from streamtse.chunking import SAMPLE_RATE, Chunking
 from streamtse.errors import AudioError, SettingError
 from streamtse.model.hub import LICENCE
 from streamtse.runtime.backends.base import Array
+from streamtse.train.batches import step_seed, training_batches
+from streamtse.train.channels import Surroundings
 from streamtse.train.corpus import Corpus, find_recordings, fingerprint, read_tapes, write_tapes
 from streamtse.train.mixing import Batch, Mixer, tape_needed
+from streamtse.train.muon import has_native_bf16
 from streamtse.train.objective import Terms
 from streamtse.train.recipe import Recipe
 from streamtse.train.run_folder import RunFolder
@@ -38,25 +43,28 @@ class Trainer:
         self._say = say if main else lambda _: None
         recordings = find_recordings(speech)
         _require_speakers(recipe, speech, len(recordings))
+        surroundings = Surroundings(
+            read_rooms(Path(recipe.rooms), held_out=False) if recipe.rooms else [],
+            read_noises(Path(recipe.noise), held_out=False) if recipe.noise else [],
+        )
         if recipe.start_from == "lauratse":
             self._say(LICENCE)
         with accelerator.main_process_first():
             model = first_model(recipe)
             torch.manual_seed(recipe.seed)
             self._objective = objective_for(recipe, model, len(recordings)).to(accelerator.device)
-            if model.config.codec != "envelope" and not recipe.has_trained_codec:
+            if model.config.generative and not recipe.has_trained_codec:
                 self._say(
                     "The codec is random and stays so: this model can learn tokens, not sound."
                 )
             self._folder = RunFolder(folder, recipe, fingerprint(recordings), writes=main)
             if not self._folder.speech.exists():
                 write_tapes(recordings, self._folder.speech)
-        training, held_out = _split(
-            recipe, speech, read_tapes(self._folder.speech), accelerator.device
-        )
-        self._mixer = Mixer(training, recipe.snr_db, recipe.shares if recipe.augment else None)
-        self._held_out = self._set(Mixer(held_out, recipe.snr_db, None), recipe.held_out_batches)
-        optimiser = optimiser_for(recipe, self._objective)
+        training, held_out = _split(recipe, speech, read_tapes(self._folder.speech))
+        mixing = recipe.snr_db, recipe.shares if recipe.augment else None, surroundings
+        self._mixer = Mixer(training, *mixing)
+        self._held_out = self._set(Mixer(held_out, *mixing), recipe.held_out_batches)
+        optimiser = optimiser_for(recipe, self._objective.train())
         self._parts = {"objective": self._objective, "optimiser": optimiser}
         if accelerator.scaler:
             self._parts["scaler"] = accelerator.scaler
@@ -65,6 +73,7 @@ class Trainer:
             fitting = self._set(self._mixer, FITTING_BATCHES)
             self._objective.begin(training, fitting, from_scratch=not recipe.has_trained_codec)
         self._replica, self._optimiser = accelerator.prepare(self._objective, optimiser)
+        self._batches = training_batches(self._mixer, recipe, self._progress.step, accelerator)
 
     def run(self) -> None:
         accelerator, progress = self._accelerator, self._progress
@@ -101,13 +110,14 @@ class Trainer:
         return Chunking(chunk_ms, max(context, chunk_ms / 1000))
 
     def _set(self, mixer: Mixer, count: int) -> list[Batch]:
-        shape = self._recipe.shape(0)[1:]
-        return [mixer.batch(self._recipe.seed + index, *shape) for index in range(count)]
+        shape, device = self._recipe.shape(0)[1:], self._accelerator.device
+        return [mixer.batch(self._recipe.seed + index, *shape).to(device) for index in range(count)]
 
     def _learn_until_a_save(self, bar: tqdm) -> list[Terms]:
         progress, accelerator = self._progress, self._accelerator
         began, goal = time.monotonic() - progress.seconds, min(self._done + 1 / SAVES, 1)
         latest, terms = progress.seconds + MAX_SECONDS_BETWEEN_SAVES, []
+        computing_since = time.process_time()
         while self._done < goal and progress.seconds < latest:
             terms.append(self._learn())
             progress.step, progress.seconds = progress.step + 1, time.monotonic() - began
@@ -117,13 +127,13 @@ class Trainer:
             if progress.step % STEPS_PER_POINT == 0:
                 self._draw("training", _means(terms[-STEPS_PER_POINT:]))
             bar.update(self._done - bar.n)
+        progress.cpu_seconds += (time.process_time() - computing_since) * accelerator.num_processes
         return terms
 
     def _learn(self) -> Terms:
         recipe, accelerator, step = self._recipe, self._accelerator, self._progress.step
-        seeds = np.random.SeedSequence([recipe.seed, step, accelerator.process_index])
-        torch.manual_seed(seed := int(seeds.generate_state(1)[0]))
-        batch = self._mixer.batch(seed, *recipe.shape(step)[1:])
+        torch.manual_seed(step_seed(recipe, step, accelerator.process_index))
+        batch = next(self._batches).to(accelerator.device)
         loss, terms = self._replica(batch, self._chunking(step))
         accelerator.backward(loss)
         accelerator.clip_grad_norm_(self._objective.parameters(), MAX_GRADIENT_NORM)
@@ -160,13 +170,10 @@ def _accelerator(recipe: Recipe, folder: Path) -> Accelerator:
     on_gpu = torch.cuda.is_available()
     if recipe.precision == "fp16" and not on_gpu:
         raise SettingError('FP16 training needs a GPU. Set precision = "auto".')
-    # Where bfloat16 is only emulated, it is slower than FP32.
-    if on_gpu:
-        native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native_bf16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    auto = "bf16" if native_bf16 else "fp16" if on_gpu else "no"
+    auto = "bf16" if has_native_bf16(on_gpu) else "fp16" if on_gpu else "no"
     precision = {"auto": auto, "fp32": "no"}.get(recipe.precision, recipe.precision)
+    # Accelerate keeps the first run's precision for the whole process, and refuses another.
+    AcceleratorState._reset_state()
     return Accelerator(
         cpu=not on_gpu,
         mixed_precision=precision,
@@ -185,9 +192,7 @@ def _require_speakers(recipe: Recipe, speech: Path, count: int) -> None:
         )
 
 
-def _split(
-    recipe: Recipe, speech: Path, tapes: dict[str, Array], device: torch.device
-) -> tuple[Corpus, Corpus]:
+def _split(recipe: Recipe, speech: Path, tapes: dict[str, Array]) -> tuple[Corpus, Corpus]:
     # Ordered before short tapes are dropped, so that stages with other crops hold out the same.
     order = random.Random(recipe.seed).sample(sorted(tapes), len(tapes))
     tapes = {k: x for k, x in tapes.items() if len(x) >= tape_needed(recipe.longest_crop_seconds)}
@@ -195,7 +200,7 @@ def _split(
     names = [name for name in order if name in tapes][: recipe.held_out_speakers]
     held_out = {name: tapes.pop(name) for name in names}
     weights = recipe.speaker_weights
-    return Corpus(tapes, weights, device), Corpus(held_out, weights, device)
+    return Corpus(tapes, weights), Corpus(held_out, weights)
 
 
 def _means(rows: list[Terms]) -> dict[str, float]:

@@ -1,131 +1,216 @@
-"""Dynamic mixing: two-speaker batches in which each voice is the target once."""
+"""Dynamic mixing. Two voices share a scene, and each of them is the target of one example."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.random import Generator
+from scipy import fft
 from torch import Tensor
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
-from streamtse.train.corpus import Corpus
+from streamtse.runtime.samples import Samples
+from streamtse.train import channels
+from streamtse.train.channels import Channel, Spectrum, Surroundings
+from streamtse.train.corpus import TAPE_RMS, Corpus
 from streamtse.train.recipe import Shares
 
 # A voice played at another speed counts as another speaker.
 SPEEDS = (1.0, 0.95, 1.05, 0.9, 1.1, 0.85, 1.15)
 MIN_REFERENCE_SECONDS = 1.0
-# A real reference comes from another day, with another microphone and a slightly different pitch.
-VOICE_RIPPLE_DB, REFERENCE_RIPPLE_DB = 1.5, 3.5
-REFERENCE_DRIFTS = (1.0, 0.97, 1.03, 0.94, 1.06)
+# A reference from another day has another microphone's colour, and a slightly different pitch.
+VOICE_RIPPLE_DB, REFERENCE_RIPPLE_DB, MAX_DRIFT = 2.0, 4.0, 0.04
+FAINT_DB = (8.0, 22.0)
+# Speakers whose names sort this close together mostly come from one corpus, and sound alike.
+NEIGHBOURHOOD, NEIGHBOUR_SHARE = 25, 0.5
+# One speaker at two speeds this far apart makes two voices with the very same microphone.
+TWIN_SHARE, TWIN_SPEED_GAP = 0.08, 0.19
+FADE_SAMPLES = 256
 
 
 class Batch(NamedTuple):
+    """Examples on the first axis. The target keeps the mixture's room and line, but no noise."""
+
     mixture: Tensor
     target: Tensor  # all zeros where the speaker is absent
     reference: Tensor  # padded on the left
     reference_frames: Tensor
     identity: Tensor  # speaker and speed, as one class
 
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(x.to(device) for x in self))
+
+
+class Turn(NamedTuple):
+    """Who speaks, and where on their tape."""
+
+    speaker: int
+    speed: int  # an index into SPEEDS
+    start: int
+
 
 def tape_needed(crop_seconds: float) -> int:
     """Samples that a speaker needs for a crop and a reference that do not overlap."""
-    return math.ceil((crop_seconds + MIN_REFERENCE_SECONDS) * max(SPEEDS) * SAMPLE_RATE)
+    fastest = max(SPEEDS) * (1 + MAX_DRIFT)
+    return math.ceil((crop_seconds + MIN_REFERENCE_SECONDS) * fastest * SAMPLE_RATE)
+
+
+def _gain(decibels: float) -> np.float32:
+    return np.float32(10 ** (decibels / 20))
+
+
+def _energy(spectrum: Spectrum) -> float:
+    return float(np.vdot(spectrum, spectrum).real) + 1e-12
 
 
 class Mixer:
-    """Row i is mixed with row -1 - i. With no `shares`, voices are left as they were recorded."""
+    """Makes batches from a corpus. With no `shares`, voices are left as they were recorded."""
 
-    def __init__(self, corpus: Corpus, snr_db: tuple[float, float], shares: Shares | None) -> None:
-        self.corpus, self.augment, self.shares = corpus, shares is not None, shares or Shares()
-        self.device, self._snr_db = corpus.device, snr_db
-        self.generator = torch.Generator(self.device)
-        self.speeds = SPEEDS if self.augment else SPEEDS[:1]
-        self._speed_values = torch.tensor(self.speeds, device=self.device)
+    def __init__(
+        self,
+        corpus: Corpus,
+        snr_db: tuple[float, float],
+        shares: Shares | None,
+        surroundings: Surroundings | None = None,
+    ) -> None:
+        self.corpus, self._snr_db = corpus, snr_db
+        self._augment, self._shares = shares is not None, shares or Shares()
+        self._surroundings = surroundings or Surroundings()
 
     def batch(self, seed: int, size: int, samples: int, reference_frames: int) -> Batch:
         """It depends on nothing but its arguments, so a resumed run sees what it would have."""
-        self.generator.manual_seed(seed)
-        weights = self.corpus.weights
-        speakers = torch.multinomial(weights, size, size > len(weights), generator=self.generator)
-        # Speeds go by row, so that each is one transform; the shuffle below frees the pairs.
-        speed = (torch.arange(size, device=self.device) + seed) % len(self.speeds)
-        rate, tape = self._speed_values[speed], self.corpus.lengths[speakers]
-        spare = tape - samples * rate
-        drift = REFERENCE_DRIFTS[seed % len(REFERENCE_DRIFTS) * self.augment]
-        rate = rate * drift
-        short = self._uniform(size, MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, reference_frames)
-        frames = torch.where(
-            self._chance(size, self.shares.short_reference), short, reference_frames
-        )
-        frames = frames.minimum(spare / rate / MEL_HOP).clamp(max=reference_frames).long()
-        start = self._uniform(size) * tape
-        reference_end = start - self._uniform(size) * (spare - frames * MEL_HOP * rate)
-        padded = reference_frames * MEL_HOP
-        order = torch.randperm(size, generator=self.generator, device=self.device)
-        voices = self._play(speakers, start, samples, seed)[order]
-        reference = self._play(speakers, reference_end - padded * rate, padded, seed, drift)[order]
-        speakers, speed, frames = speakers[order], speed[order], frames[order]
+        random = np.random.default_rng(seed)
+        rows = [x for _ in range(size // 2) for x in self._scene(random, samples, reference_frames)]
+        return Batch(*(torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)))
 
-        if self.augment:
-            narrow = self._chance(size, self.shares.narrowband / 2)
-            narrow = narrow | narrow.flip(0)
-            voices = self._colour(voices, VOICE_RIPPLE_DB, narrow) * self._turns(size, samples)
-            narrow = (narrow & self._chance(size, 0.5)) | self._chance(
-                size, self.shares.narrowband / 2
+    def _scene(self, random: Generator, samples: int, reference_frames: int) -> list[tuple]:
+        shares, turns = self._shares, self._cast(random)
+        channel = channels.draw_channel(random, shares, self._surroundings)
+        gates = self._gates(random, samples)
+        voices = [
+            self._voice(random, turn, samples, channel, gate)
+            for turn, gate in zip(turns, gates, strict=True)
+        ]
+        noise, rows = self._noise(random, channel, samples), []
+        for turn, target, other in zip(turns, voices, voices[::-1], strict=True):
+            if random.random() < shares.alone:
+                others = np.zeros_like(target)
+            else:
+                others = self._others(random, turns, other, channel)
+                target = target * (random.random() >= shares.absent)
+            level = _gain(random.uniform(-25, 10) if self._augment else 0)
+            mixture = channels.transmit(random, target + others + noise, channel)
+            reference, frames = self._reference(random, turn, samples, reference_frames, channel)
+            identity = turn.speaker * len(SPEEDS) + turn.speed
+            rows.append((mixture * level, target * level, reference, frames, identity))
+        return rows
+
+    def _turn(self, random: Generator, speaker: int) -> Turn:
+        speed = int(random.integers(len(SPEEDS))) if self._augment else 0
+        return Turn(speaker, speed, int(random.integers(self.corpus.lengths[speaker])))
+
+    def _cast(self, random: Generator) -> list[Turn]:
+        """Two different voices."""
+        first = self._turn(random, self.corpus.draw(random))
+        kind = random.random() if self._augment else 1.0
+        far = [i for i, x in enumerate(SPEEDS) if abs(x - SPEEDS[first.speed]) > TWIN_SPEED_GAP]
+        if kind < TWIN_SHARE and far:
+            twin = self._turn(random, first.speaker)._replace(speed=int(random.choice(far)))
+            return [first, twin]
+        within = NEIGHBOURHOOD if kind < NEIGHBOUR_SHARE else None
+        return [first, self._turn(random, self.corpus.draw(random, [first.speaker], within))]
+
+    def _gates(self, random: Generator, samples: int) -> list[Samples | None]:
+        """When each of the two voices speaks, if they take turns. They overlap, or leave a gap."""
+        if random.random() >= self._shares.taking_turns:
+            return [None, None]
+        time = np.arange(samples, dtype=np.float32)
+        change, overlap = random.uniform(0.25, 0.75) * samples, random.uniform(-0.1, 0.3) * samples
+        first = (change + overlap / 2 - time) / FADE_SAMPLES
+        second = (time - change + overlap / 2) / FADE_SAMPLES
+        if random.random() < 0.3:  # the second only breaks in
+            first, second = (
+                np.ones_like(time),
+                np.minimum(second, first + samples / 4 / FADE_SAMPLES),
             )
-            reference = self._colour(reference, REFERENCE_RIPPLE_DB, narrow)
-            reference = reference + self._noise(reference)
-        real = torch.arange(padded, 0, -1, device=self.device) <= frames[:, None] * MEL_HOP
-        mixture, target = self._mix(voices, speakers)
-        return Batch(mixture, target, reference * real, frames, speakers * len(SPEEDS) + speed)
+        return [first.clip(0, 1), second.clip(0, 1)]
 
-    def _mix(self, voices: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor]:
-        size = len(voices)
-        alone = self._chance(size, self.shares.alone) | (speakers == speakers.flip(0))
-        target = voices * ~(self._chance(size, self.shares.absent) & ~alone)[:, None]
-        mixture = target + voices.flip(0) / self._gain(size, *self._snr_db) * ~alone[:, None]
-        if not self.augment:
-            return mixture, target
-        gain = self._gain(size, -25, 10)
-        return (mixture + self._noise(mixture)) * gain, target * gain
+    def _others(
+        self, random: Generator, turns: list[Turn], other: Samples, channel: Channel
+    ) -> Samples:
+        """The voices that are to be removed, at their level against the target's."""
+        samples, shares = len(other), self._shares
+        faint = random.random() < shares.faint
+        if faint and random.random() < 0.5:  # distant too
+            room = channels.draw_room(random, self._surroundings)
+            spectrum = fft.rfft(other)
+            echoing = channels.in_room(random, spectrum, room, samples)
+            other = fft.irfft(echoing * math.sqrt(_energy(spectrum) / _energy(echoing)), samples)
+        others = other / _gain(random.uniform(*(FAINT_DB if faint else self._snr_db)))
+        if random.random() < shares.third_voice:
+            third = self._turn(random, self.corpus.draw(random, [x.speaker for x in turns]))
+            others += self._voice(random, third, samples, channel) / _gain(random.uniform(0, 15))
+        return others
 
-    def _play(
-        self, speakers: Tensor, offsets: Tensor, samples: int, turn: int, drift: float = 1.0
-    ) -> Tensor:
-        played, count = torch.empty(len(speakers), samples, device=self.device), len(self.speeds)
-        for first in range(min(count, len(speakers))):
-            rows, speed = slice(first, None, count), self.speeds[(first + turn) % count] * drift
-            cut = self.corpus.cut(speakers[rows], offsets[rows].long(), round(samples * speed))
-            played[rows] = torch.fft.irfft(torch.fft.rfft(cut), samples) / speed
-        return played
+    def _voice(
+        self,
+        random: Generator,
+        turn: Turn,
+        samples: int,
+        channel: Channel,
+        gate: Samples | None = None,
+        drift: float = 1.0,
+        ripple_db: float = VOICE_RIPPLE_DB,
+    ) -> Samples:
+        """A stretch of speech through a channel's room and line, as loud as it was before."""
+        if not self._augment:
+            return self.corpus.cut(turn.speaker, turn.start, samples)
+        # Reading more or less of the tape into the same number of bins changes its speed.
+        count = fft.next_fast_len(round(samples * SPEEDS[turn.speed] * drift))
+        speech = self.corpus.cut(turn.speaker, turn.start, count)
+        if gate is not None:
+            speech *= gate[np.arange(count) * samples // count]
+        dry = fft.rfft(speech)[: samples // 2 + 1] * np.float32(samples / count)
+        dry = np.pad(dry, (0, samples // 2 + 1 - len(dry)))
+        colour = channels.ripple(random, samples, ripple_db)
+        heard = dry * (colour * channels.line_gain(channel, samples))
+        if channel.room is not None:
+            heard = channels.in_room(random, heard, channel.room, samples)
+        return fft.irfft(heard * math.sqrt(_energy(dry) / _energy(heard)), samples)
 
-    def _colour(self, x: Tensor, ripple_db: float, narrowband: Tensor) -> Tensor:
-        """Another microphone for each row, so that the channel does not give the speaker away."""
-        frequency = torch.linspace(0, 1, x.shape[1] // 2 + 1, device=self.device)
-        ripples = torch.arange(1, 6, device=self.device)[:, None] * math.pi * frequency.sqrt()
-        db = self._uniform(len(x) * 5, -ripple_db, ripple_db).view(-1, 5) @ ripples.cos()
-        cutoff = torch.where(narrowband, self._uniform(len(x), 0.42, 0.5), 1.0)
-        response = 10 ** (db / 20) * (frequency <= cutoff[:, None])
-        return torch.fft.irfft(torch.fft.rfft(x) * response, x.shape[1])
+    def _noise(self, random: Generator, channel: Channel, samples: int) -> Samples:
+        if channel.noise_db is None:
+            return np.zeros(samples, np.float32)
+        spectrum = channels.noise_spectrum(random, channel, self._surroundings, samples)
+        noise = fft.irfft(spectrum * channels.line_gain(channel, samples), samples)
+        return noise * (TAPE_RMS * _gain(channel.noise_db) / (noise.std() + np.float32(1e-9)))
 
-    def _turns(self, size: int, samples: int) -> Tensor:
-        """Gates that make some voices start late or stop early."""
-        time = torch.arange(samples, device=self.device)
-        change = self._uniform(size, 0.2, 0.8)[:, None] * samples
-        direction = torch.where(self._chance(size, 0.5), 1, -1)[:, None]
-        gate = (direction * (time - change) / MEL_HOP).clamp(0, 1)
-        return torch.where(self._chance(size, self.shares.taking_turns)[:, None], gate, 1.0)
-
-    def _noise(self, x: Tensor) -> Tensor:
-        white = torch.randn(x.shape, generator=self.generator, device=self.device)
-        noise = self._colour(white, 10.0, self._chance(len(x), self.shares.narrowband))
-        level = x.std(1, keepdim=True) / noise.std(1, keepdim=True) * self._gain(len(x), -40, -10)
-        return noise * level * self._chance(len(x), self.shares.noisy)[:, None]
-
-    def _uniform(self, size: int, low: float = 0.0, high: float = 1.0) -> Tensor:
-        return torch.empty(size, device=self.device).uniform_(low, high, generator=self.generator)
-
-    def _gain(self, size: int, low_db: float, high_db: float) -> Tensor:
-        return 10 ** (self._uniform(size, low_db, high_db)[:, None] / 20)
-
-    def _chance(self, size: int, share: float) -> Tensor:
-        return self._uniform(size) < share
+    def _reference(
+        self, random: Generator, turn: Turn, samples: int, most_frames: int, scene: Channel
+    ) -> tuple[Samples, int]:
+        """Other speech from the same tape, padded on the left, and its count of real frames."""
+        channel, drift, ripple_db = scene, 1.0, VOICE_RIPPLE_DB
+        if self._augment:
+            drift = 1 + random.triangular(-MAX_DRIFT, 0, MAX_DRIFT)
+            if random.random() >= self._shares.same_channel:
+                channel = channels.draw_channel(random, self._shares, self._surroundings)
+                ripple_db = REFERENCE_RIPPLE_DB
+        if channel.noise_db is not None:  # nobody enrols at 0 dB
+            channel = replace(channel, noise_db=min(channel.noise_db, -8.0))
+        # The margin covers the rounding of a cut's length up to a fast one.
+        speed = SPEEDS[turn.speed] * (1.02 if self._augment else 1)
+        spare = self.corpus.lengths[turn.speaker] - math.ceil(samples * speed)
+        frames = most_frames
+        if random.random() < self._shares.short_reference:
+            frames = round(random.uniform(MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, frames))
+        frames = min(frames, most_frames, int(spare / (speed * drift) / MEL_HOP))
+        if self._augment:
+            frames = fft.prev_fast_len(frames)
+        count = frames * MEL_HOP
+        before = math.ceil(count * speed * drift)
+        turn = turn._replace(start=turn.start - int(random.integers(before, spare + 1)))
+        speech = self._voice(random, turn, count, channel, None, drift, ripple_db)
+        heard = channels.transmit(random, speech + self._noise(random, channel, count), channel)
+        return np.pad(heard, (most_frames * MEL_HOP - count, 0)), frames

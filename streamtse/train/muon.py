@@ -15,6 +15,13 @@ NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 UPDATE_RMS = 0.2
 
 
+def has_native_bf16(on_gpu: bool) -> bool:
+    """Where bfloat16 is only emulated, it is slower than FP32."""
+    if on_gpu:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of [count, rows, columns] towards 1."""
     if matrices.shape[1] > matrices.shape[2]:
@@ -41,11 +48,12 @@ class MuonAdamW(torch.optim.AdamW):
         super().step()
 
     def _orthogonal_step(self, weights: list[Any], rate: float, weight_decay: float) -> None:
+        dtype = torch.bfloat16 if has_native_bf16(weights[0].is_cuda) else torch.float32
         gradient, state = torch.stack([x.grad.flatten(1) for x in weights]), self.state[weights[0]]
         if not state:  # AdamW's loader wants a `step` in every state
             state |= {"momentum": torch.zeros_like(gradient), "step": torch.zeros(())}
         momentum = state["momentum"].lerp_(gradient, 1 - MOMENTUM)
-        update = orthogonalise(gradient.lerp(momentum, MOMENTUM))
+        update = orthogonalise(gradient.lerp(momentum, MOMENTUM).to(dtype)).float()
         update = update * (rate * UPDATE_RMS * max(update.shape[1:]) ** 0.5)
         torch._foreach_mul_(weights, 1 - rate * weight_decay)
         torch._foreach_sub_(weights, update.reshape(-1, *weights[0].shape).unbind())

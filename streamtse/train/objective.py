@@ -1,7 +1,6 @@
 """What the loop asks of each way to train."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -13,11 +12,6 @@ from streamtse.train.corpus import Corpus
 from streamtse.train.mixing import Batch
 
 Terms = dict[str, Tensor]
-
-
-def full_precision(x: Tensor) -> AbstractContextManager[Any]:
-    """For features, codecs and losses, which mixed precision would spoil."""
-    return torch.autocast(x.device.type, enabled=False)
 
 
 class Objective(nn.Module):

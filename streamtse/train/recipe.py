@@ -30,6 +30,11 @@ class Shares(_Table):
     noisy: Share = 0.0
     narrowband: Share = 0.0
     short_reference: Share = 0.0
+    faint: Share = 0.0
+    third_voice: Share = 0.0
+    reverberant: Share = 0.0
+    coded: Share = 0.0
+    same_channel: Share = 0.0
 
 
 class Preference(_Table):
@@ -52,7 +57,7 @@ class Recipe(_Table):
     model: dict[str, Any] = {}
     start_from: str | None = None
     pretrained: Pretrained = Pretrained()
-    phase: Literal["kmeans", "teacher", "flc", "dpo"] = "teacher"
+    phase: Literal["speaker", "kmeans", "teacher", "flc", "dpo"] = "teacher"
     frozen: list[str] = []
     minutes: PositiveFloat | None = None
     steps: PositiveInt | None = None
@@ -63,6 +68,8 @@ class Recipe(_Table):
     snr_db: tuple[float, float] = (-5.5, 5.5)
     augment: bool = True
     shares: Shares = Shares()
+    rooms: str | None = None
+    noise: str | None = None
     speaker_weights: dict[str, PositiveFloat] = {}
     matrix_rate: PositiveFloat | None = None
     other_rate: PositiveFloat
@@ -86,6 +93,8 @@ class Recipe(_Table):
             and (self.phase != "kmeans" or self.start_from),
             "snr_db must be [lowest, highest]": self.snr_db[0] > self.snr_db[1],
             "shares need augment = true": not self.augment and self.shares != Shares(),
+            "rooms need a share that is reverberant": self.rooms and not self.shares.reverberant,
+            "noise needs a share that is noisy": self.noise and not self.shares.noisy,
         }
         if fault := next((text for text, found in faults.items() if found), None):
             raise ValueError(fault)

@@ -21,6 +21,7 @@ from streamtse.train.recipe import Recipe
 class Progress:
     step: int = 0
     seconds: float = 0.0
+    cpu_seconds: float = 0.0  # of all threads and processes, so a busy machine adds nothing
     best: float = math.inf
 
 
@@ -78,12 +79,12 @@ class RunFolder:
     def save_model(self, model: Any) -> None:
         if self._writes:
             # The starter ships, and its weights are small enough to lose nothing in FP16.
-            small = model.config.codec == "envelope"
+            small = not model.config.generative
             save_checkpoint(model, self.checkpoint, torch.float16 if small else torch.float32)
 
     def save(self, parts: dict[str, Any], progress: Progress, scores: dict[str, float]) -> str:
         """Return the log's new line."""
-        facts = {"step": progress.step, "seconds": progress.seconds} | scores
+        facts = {k: x for k, x in dataclasses.asdict(progress).items() if k != "best"} | scores
         line = json.dumps({name: round(x, 3) for name, x in facts.items()})
         if self._writes:
             state = {name: part.state_dict() for name, part in parts.items()}

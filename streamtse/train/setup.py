@@ -12,6 +12,7 @@ from streamtse.errors import SettingError
 from streamtse.evaluation.judges import mos_scorer
 from streamtse.model.checkpoint import load_model, random_model
 from streamtse.model.families import ALL_PRESETS
+from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.objective import Objective
@@ -25,8 +26,11 @@ from streamtse.train.token_objectives import (
 
 # What a warm start may lack or leave behind: a new refiner, and LauraTSE's start marker.
 OPTIONAL_WEIGHTS = r"codec\.refiner\..*|start"
-# The first and last layers are not of the kind that Muon suits.
-MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
+# Most first and last layers are not of the kind that Muon suits. The speaker encoder's gain a lot.
+MUON_WEIGHTS = (
+    r".*\.(layers\..*|refiner\.(early|down|up|late)|speaker\.\w+|separator\.(input|head\.expand))"
+    r"\.weight(_[ih]h_l0)?"
+)
 
 
 def first_model(recipe: Recipe) -> Any:
@@ -81,9 +85,16 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
 def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
     objective: Objective
     weights = recipe.loss_weights
-    if model.config.codec == "envelope":
-        if recipe.phase != "teacher":
-            raise SettingError(f"Phase {recipe.phase} is for generative models. Leave it out.")
+    bandsplit = model.config.family == "bandsplit"
+    if recipe.phase == "speaker":
+        if not bandsplit:
+            raise SettingError("Only the starter's family has a speaker phase. Leave it out.")
+        objective = SpeakerObjective(model, weights, speakers)
+    elif not model.config.generative and recipe.phase != "teacher":
+        raise SettingError(f"Phase {recipe.phase} is for generative models. Leave it out.")
+    elif bandsplit:
+        objective = ExtractionObjective(model, weights, speakers)
+    elif not model.config.generative:
         objective = FilterObjective(model, weights, speakers)
     elif recipe.phase == "kmeans":
         objective = Clustering(model, weights)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from streamtse.chunking import Chunking
 from streamtse.model.codebooks import nearest
+from streamtse.model.features import full_precision
 from streamtse.runtime.samples import Samples
 from streamtse.train.corpus import Corpus
 from streamtse.train.lessons import LESSONS, GenLesson, Lesson, Staged
 from streamtse.train.mixing import Batch
-from streamtse.train.objective import Objective, Terms, full_precision
+from streamtse.train.objective import Objective, Terms
 from streamtse.train.recipe import Preference
 
 
