@@ -11,15 +11,7 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking
 from streamtse.model.config import ModelConfig
-from streamtse.model.features import (
-    BINS,
-    decibels,
-    frame_shape,
-    hann,
-    inverse_fourier,
-    overlap_add,
-    power,
-)
+from streamtse.model.features import BINS, Synthesis, decibels, frame_shape, hann, power
 from streamtse.model.level import limit, matching_gain
 from streamtse.model.refiner import Refiner
 from streamtse.model.seanet import SeanetDecoder, SeanetEncoder
@@ -64,8 +56,6 @@ class SeanetCodec(nn.Module):
 class EnvelopeCodec(nn.Module):
     """The starter's codec: tokens are a spectral envelope, and decoding filters the mixture."""
 
-    inverse_fourier: Tensor
-
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.dimension = config.dimension
@@ -75,7 +65,7 @@ class EnvelopeCodec(nn.Module):
         self.spectrum_weight = nn.Parameter(torch.zeros(BINS))
         width = config.refiner_width
         self.refiner = Refiner(width, config.dimension) if width else None
-        self.register_buffer("inverse_fourier", inverse_fourier(), persistent=False)
+        self.synthesis = Synthesis()
 
     @staticmethod
     def latent_places(chunking: Chunking) -> slice:
@@ -100,7 +90,7 @@ class EnvelopeCodec(nn.Module):
         else:
             gain = logits.sigmoid()
             filtered = spectrum * torch.cat([gain, gain], 2)
-        return overlap_add(filtered @ self.inverse_fourier)
+        return self.synthesis(filtered)
 
     def forward(self, latents: Tensor, spectrum: Tensor, frames: int) -> Tensor:
         return self.synthesise(latents, spectrum, self.filter_logits(latents, spectrum), frames)

@@ -49,19 +49,6 @@ def full_precision(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
-def inverse_fourier() -> Tensor:
-    """The matrix [2 * BINS, WINDOW] that turns a frame's spectrum into windowed samples."""
-    unit = torch.eye(BINS, dtype=torch.complex128)
-    window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
-    return (torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window).float()
-
-
-def overlap_add(frames: Tensor) -> Tensor:
-    """Join windowed frames [slots, frames, WINDOW] into [slots, (frames + 1) * MEL_HOP]."""
-    early, late = (x.flatten(1) for x in frames.split(MEL_HOP, 2))
-    return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
-
-
 def power(spectrum: Tensor) -> Tensor:
     real, imaginary = spectrum.split(BINS, -1)
     return real * real + imaginary * imaginary
@@ -74,6 +61,31 @@ def decibels(power: Tensor) -> Tensor:
 def frame_shape(db: Tensor) -> Tensor:
     """Each frame against its own peak, in units of 20 dB, which is about its spread."""
     return (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
+
+
+class Synthesis(nn.Module):
+    """The inverse of `Features.spectrum`, by overlap-add."""
+
+    window: Tensor
+    basis: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
+        unit = torch.eye(BINS, dtype=torch.complex128)
+        basis = torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window
+        self.register_buffer("window", window.float(), persistent=False)
+        self.register_buffer("basis", basis.float(), persistent=False)
+
+    def forward(self, spectrum: Tensor) -> Tensor:
+        """[slots, frames, 2 * BINS] to [slots, (1 + frames) * hop]. The last hop is unfinished."""
+        with full_precision(spectrum):
+            if self.training:  # as in `Features.spectrum`
+                frames = torch.fft.irfft(torch.complex(*spectrum.split(BINS, 2))) * self.window
+            else:
+                frames = spectrum @ self.basis
+        early, late = (x.flatten(1) for x in frames.split(MEL_HOP, 2))
+        return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
 
 
 class Features(nn.Module):

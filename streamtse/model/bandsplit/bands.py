@@ -78,7 +78,8 @@ class FilterHead(nn.Module):
                 parameter.mul_(0.1)
 
     def forward(self, grid: Tensor) -> tuple[Tensor, Tensor]:
-        low, high = self.expand(grid).relu().split([LOW_BANDS, HIGH_BANDS], 2)
+        parts = grid.split([LOW_BANDS, HIGH_BANDS], 2)
+        low, high = (self.expand(x.contiguous()).relu() for x in parts)
         low = self.low(low).unflatten(3, (LOW_OUTPUTS, -1)).transpose(2, 3).flatten(3)
         return low.float(), self.high(high).flatten(2).float()
 

@@ -21,10 +21,9 @@ from streamtse.model.config import MEL_BANDS
 from streamtse.model.features import (
     LEVEL_FLOOR_DB,
     Features,
+    Synthesis,
     after_silence,
     full_precision,
-    inverse_fourier,
-    overlap_add,
 )
 from streamtse.model.network import Draw, Model
 
@@ -61,14 +60,13 @@ class BandSplit(Model):
     """Extracts a voice by filtering the mixture. It has no tokens and no codec."""
 
     config: BandSplitConfig
-    inverse_fourier: Tensor
 
     def __init__(self, config: BandSplitConfig) -> None:
         super().__init__(config)
         self.features = Features(config)
         self.speaker = SpeakerEncoder(config)
         self.separator = Separator(config)
-        self.register_buffer("inverse_fourier", inverse_fourier(), persistent=False)
+        self.synthesis = Synthesis()
 
     def enroll(self, reference: Tensor, frames: Tensor) -> Tensor:
         """Embed references [slots, samples], padded on the left, that have `frames` real frames."""
@@ -88,17 +86,12 @@ class BandSplit(Model):
         weights = self.separator(bands, log_mel, self.speaker(log_mel, memory), voice, memory)
         return apply_filter(chunks, *weights).reshape(spectrum.shape)
 
-    def synthesise(self, spectrum: Tensor) -> Tensor:
-        """Samples that start one hop before the first frame's own. The last hop is unfinished."""
-        with full_precision(spectrum):
-            return overlap_add(spectrum @ self.inverse_fourier)
-
     def forward(self, mixture: Tensor, voice: Tensor, chunking: Chunking) -> Tensor:
         """Extract from whole chunks [slots, samples]. The result lags them by one hop."""
         with full_precision(mixture):
             spectrum = self.features.spectrum(after_silence(mixture))
         filtered = self.filtered(spectrum, voice, chunking.mel_frames, Memory())
-        return self.synthesise(filtered)[:, :-MEL_HOP]
+        return self.synthesis(filtered)[:, :-MEL_HOP]
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each part of one stream's `Memory`."""

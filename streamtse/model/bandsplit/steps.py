@@ -46,7 +46,7 @@ class BandSplitSteps(Steps):
         mixture, memory = torch.cat([state["last_hop"], state["samples"]], 1), Memory(state)
         spectrum = self.model.features.spectrum(mixture)
         filtered = self.model.filtered(spectrum, state["voice"], self.chunking.mel_frames, memory)
-        results = self._joined(state, self.model.synthesise(filtered))
+        results = self._joined(state, self.model.synthesis(filtered))
         for name, new in (memory.updates | {"last_hop": mixture[:, -MEL_HOP:]}).items():
             results |= if_active(state, name, new)
         return results
