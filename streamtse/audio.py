@@ -1,20 +1,21 @@
-"""Audio files in and out: any rate, any channels, any format that libsndfile knows."""
+"""Audio files in and out, at any rate and with any channels."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 import numpy as np
-import soundfile
 import soxr
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
-from streamtse.files import staged
-from streamtse.runtime.packets import mono
-from streamtse.runtime.samples import NOTHING, Samples, check_rate
+from streamtse.headers import OPUS_RATES
+from streamtse.runtime.downmix import Downmix
+from streamtse.runtime.resampling import Resampler
+from streamtse.runtime.samples import NOTHING, Samples
 
 # For writing, the first subtype is the default. The others are kept if the input has them.
 FORMATS = {
@@ -24,57 +25,72 @@ FORMATS = {
     ".opus": ("OGG", ["OPUS"]),
     ".mp3": ("MP3", ["MPEG_LAYER_III"]),
 }
-UNKNOWN_FRAMES = 2**63 - 1
-OPUS_RATES = (8_000, 12_000, 16_000, 24_000, 48_000)
-# Past either of these, libsndfile's Vorbis encoder crashes the process.
-MAX_VORBIS_RATE, MAX_WRITTEN_FRAMES = 192_000, 65_536
+# What counts as a recording in a folder. A file that is named directly is known by its content.
+RECORDINGS = {
+    *FORMATS,
+    *(".aac", ".ac3", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".caf", ".m4a", ".m4b"),
+    *(".mka", ".mp2", ".oga", ".rf64", ".sph", ".w64", ".weba", ".wma", ".wv"),
+    *(".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"),
+}
+PCM_SUBTYPES = {"pcm_s32": "PCM_32", "pcm_f32": "FLOAT", "pcm_f64": "DOUBLE"}
+# Past this, libsndfile's Vorbis encoder crashes the process.
+MAX_VORBIS_RATE = 192_000
 
 
-@contextmanager
-def _decoding(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (soundfile.LibsndfileError, TypeError) as error:  # TypeError: .raw has no header
-        cause = getattr(error, "error_string", str(error)).rstrip(".")
-        raise AudioError(
-            f"Cannot decode {path} ({cause}). Give a whole WAV, FLAC, Ogg or MP3 file; "
-            "ffmpeg converts other formats."
-        ) from error
-
-
-class AudioFile(soundfile.SoundFile):
-    """A file read once from start to end, as mono."""
+class AudioFile:
+    """A file's main audio track, read once from start to end as mono."""
 
     def __init__(
         self, source: Path | IO[bytes], channel: int | None = None, label: str = "the reference"
     ) -> None:
+        from streamtse.decoding import Decoder
+
         if isinstance(source, Path) and not source.is_file():
             raise AudioError(f"There is no file {source}. Check the path.")
         self.label, self._channel = str(source) if isinstance(source, Path) else label, channel
-        with _decoding(self.label):
-            super().__init__(os.fsencode(source) if isinstance(source, Path) else source)
-        check_rate(self.samplerate)
+        with ExitStack() as opened:
+            file = opened.enter_context(source.open("rb")) if isinstance(source, Path) else source
+            file.seek(0)
+            decoder = Decoder(file, self.label)
+            opened.callback(decoder.close)
+            # Only decoded audio has a sure rate: an AAC header, for one, may give half of it.
+            blocks = decoder.blocks()
+            first = next(blocks, (NOTHING[:, None], SAMPLE_RATE))
+            self._opened = opened.pop_all()
+        self._blocks = itertools.chain([first], blocks)
+        self.samplerate, self.comment = decoder.original_rate or first[1], decoder.comment
+        deep = "PCM_24" if decoder.sample_format.startswith("s32") else "PCM_16"
+        self.subtype = PCM_SUBTYPES.get(decoder.codec[:7], deep)
+        # The stated length, if any. Joined files hold more than they state.
+        self.seconds = decoder.stated_seconds
+        # The same in frames, for a check before reading. It is 0 only if there is no audio.
+        self.frames = len(first[0]) and max(round((self.seconds or 0) * self.samplerate), 1)
 
-    def seekable(self) -> bool:
-        # Otherwise soundfile seeks after every read, which restarts the MP3 decoder with a glitch.
-        return False
+    def __enter__(self) -> Self:
+        return self
 
-    @property
-    def seconds(self) -> float | None:
-        """None where the file was written to a pipe, and so does not say."""
-        return None if self.frames == UNKNOWN_FRAMES else self.frames / self.samplerate
+    def __exit__(self, *exception: object) -> None:
+        self._opened.close()
 
     def pieces(self, check: Callable[[float], None] = lambda _: None) -> Iterator[Samples]:
-        """A second at a time. `check` may refuse a length: as stated, then as read so far."""
+        """Yield up to a second at a time. `check` may refuse a length: as stated, then as read."""
         check(self.seconds or 0)
         frames = 0
-        with _decoding(self.label):
-            while len(piece := self.read(self.samplerate, "float32", always_2d=True)):
+        for samples in self._mono():
+            for start in range(0, len(samples), self.samplerate):
+                piece = samples[start : start + self.samplerate]
                 check((frames := frames + len(piece)) / self.samplerate)
-                yield mono(piece, self._channel)
+                yield piece
 
     def whole(self, check: Callable[[float], None] = lambda _: None) -> Samples:
         return np.concatenate([NOTHING, *self.pieces(check)])
+
+    def _mono(self) -> Iterator[Samples]:
+        """Yield blocks at the file's rate, even where a joined file has another."""
+        for (rate, _), blocks in itertools.groupby(self._blocks, lambda x: (x[1], x[0].shape[1])):
+            downmix, resample = Downmix(self._channel), Resampler(rate, self.samplerate)
+            yield from (resample(downmix(frames)) for frames, _ in blocks if len(frames))
+            yield resample(NOTHING, True)
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -89,19 +105,21 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def audio_files(folder: Path) -> list[Path]:
-    return [path for path in visible_files(folder) if path.suffix.lower() in FORMATS]
+    return [path for path in visible_files(folder) if path.suffix.lower() in RECORDINGS]
 
 
 def read_model_rate(path: Path, check: Callable[[float], None] = lambda _: None) -> Samples:
     with AudioFile(path) as file:
-        return soxr.resample(file.whole(check), file.samplerate, SAMPLE_RATE)
+        samples, rate = file.whole(check), file.samplerate
+    return samples if rate == SAMPLE_RATE else soxr.resample(samples, rate, SAMPLE_RATE)
 
 
-@contextmanager
 def audio_writer(
     path: Path, sample_rate: int, like: str = ""
-) -> Iterator[Callable[[Samples], None]]:
+) -> AbstractContextManager[Callable[[Samples], None]]:
     """Yield a function that appends mono samples. `path` appears only when all is written."""
+    from streamtse.encoding import encoder
+
     if path.suffix.lower() not in FORMATS or path.is_dir():
         raise AudioError(f"Cannot write {path}. Name a file ending in {', '.join(FORMATS)}.")
     container, subtypes = FORMATS[path.suffix.lower()]
@@ -110,21 +128,4 @@ def audio_writer(
         subtype
     ):
         raise AudioError(f"{path.suffix} cannot hold {sample_rate} Hz. Name a .wav or .flac file.")
-    try:
-        with (
-            staged(path) as draft,
-            soundfile.SoundFile(
-                os.fsencode(draft), "w", sample_rate, 1, subtype, format=container
-            ) as file,
-        ):
-
-            def write(samples: Samples) -> None:
-                for start in range(0, len(samples), MAX_WRITTEN_FRAMES):
-                    file.write(samples[start : start + MAX_WRITTEN_FRAMES])
-
-            yield write
-    except soundfile.LibsndfileError as error:
-        raise AudioError(
-            f"Cannot write {path} at {sample_rate} Hz ({error.error_string.rstrip('.')}). "
-            "Name a .wav file, which takes any rate, and check for free space."
-        ) from error
+    return encoder(path, sample_rate, container, subtype)

@@ -1,12 +1,17 @@
-"""CSV lists as people save them: any common separator, letter case, blank rows or a title."""
+"""CSV lists as people save them: any common encoding or separator, blank rows or a title."""
 
 import csv
 import itertools
+import math
+import os
+import re
 from pathlib import Path
 
 from streamtse.errors import SettingError
 
 MAX_BYTES, MAX_TITLE_LINES = 100_000_000, 100
+# In order of preference. A list has too few accented letters to tell more code pages apart.
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 SURPLUS = "SURPLUS"  # no column's name, as those are in lower case
 Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 
@@ -14,13 +19,20 @@ Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 def read_lines(path: Path) -> list[str]:
     if path.stat().st_size > MAX_BYTES:
         raise SettingError(f"{path} is over {MAX_BYTES // 10**6} MB. Split it into shorter lists.")
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise SettingError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
-    return text.split("\n")
+    from charset_normalizer import from_bytes
+
+    # File names are not prose, so no reading is rejected for looking unlike it.
+    readings = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf)
+    reading = min(readings, key=lambda x: ENCODINGS.index(x.encoding), default=None)
+    if reading is None or "\0" in (text := str(reading)):
+        raise SettingError(f"{path} is not a text file. Save it as CSV, in UTF-8.")
+    return re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+
+
+def with_slashes(cell: str, folder: Path) -> str:
+    """Read backslashes as Windows does, unless a file in `folder` really has that name."""
+    is_windows_path = "\\" in cell and not os.path.lexists(folder / cell)
+    return cell.replace("\\", "/") if is_windows_path else cell
 
 
 def read_table(
@@ -61,7 +73,8 @@ def _rows(path: Path, header: list[str], separator: str, lines: list[str], first
     rows, text = [], (line + "\n" for line in lines[first:])
     reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
     for cells in reader:
-        number, cells = first + reader.line_num, [cell.strip() for cell in cells]
+        number = first + reader.line_num
+        cells = [with_slashes(cell.strip(), path.parent) for cell in cells]
         row = dict(zip(header, cells + [""] * len(header), strict=False))
         if any(cells[len(header) :]):
             row[SURPLUS] = (

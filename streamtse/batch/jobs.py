@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from streamtse.audio import FORMATS, visible_files
+from streamtse.audio import FORMATS, RECORDINGS, visible_files
 from streamtse.errors import SettingError
-from streamtse.tables import SURPLUS, read_lines, read_table
+from streamtse.tables import SURPLUS, read_lines, read_table, with_slashes
 
 TABLES, KALDI = (".csv", ".tsv"), ".scp"
 # As Libri2Mix's metadata names them.
@@ -59,36 +59,50 @@ def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Faul
         raise SettingError(f"{output} holds the inputs. Name another output folder.")
     inside = [x.resolve() for x in (output, reference) if folder.resolve() in x.resolve().parents]
     files = [x for x in visible_files(folder) if not any(map(x.resolve().is_relative_to, inside))]
-    mixtures = [path for path in files if path.suffix.lower() in FORMATS]
+    mixtures = [path for path in files if path.suffix.lower() in RECORDINGS]
     if not mixtures:
-        raise SettingError(f"{folder} holds no WAV, FLAC, Ogg or MP3 mixtures. Check the path.")
+        raise SettingError(f"{folder} holds no audio or video files. Check the path.")
     entries: list[Job | Fault] = [
-        Fault(f"{path} is not WAV, FLAC, Ogg or MP3. Convert it with ffmpeg.")
+        Fault(f"{path} is not in a format that a folder may hold. Convert it with ffmpeg.")
         for path in files
-        if path.suffix.lower() not in FORMATS and _is_recording(path)
+        if path.suffix.lower() not in RECORDINGS and _is_recording(path)
     ]
+    outputs = _output_names([path.relative_to(folder) for path in mixtures])
     if not reference.is_dir():
         voice = _one_voice(reference, folder)
-        return entries + [Job(x, voice, str(x.relative_to(folder))) for x in mixtures]
+        return entries + [Job(folder / name, voice, output) for name, output in outputs.items()]
     voices = defaultdict(list)
     for path in visible_files(reference):
-        if path.suffix.lower() in (*FORMATS, ".voice"):
+        if path.suffix.lower() in (*RECORDINGS, ".voice"):
             voices[path.relative_to(reference).with_suffix("")].append(path)
-    for mixture in mixtures:
-        name = mixture.relative_to(folder)
+    for name, output_name in outputs.items():
         found = voices[name.with_suffix("")]
+        # A video often lies beside the audio that was taken from it.
+        found = [x for x in found if x.suffix.lower() in (*FORMATS, ".voice")] or found
         wanted = f"{reference / name.with_suffix('')}.*"
         entries.append(
-            Job(mixture, found[0], str(name))
+            Job(folder / name, found[0], output_name)
             if len(found) == 1
-            else Fault(f"{mixture} has {len(found)} references. Give it one, as {wanted}.")
+            else Fault(f"{folder / name} has {len(found)} references. Give it one, as {wanted}.")
         )
     return entries
 
 
+def _output_names(mixtures: list[Path]) -> dict[Path, str]:
+    """Keep each name. A format that cannot be written becomes a.wav, or a.m4a.wav in a clash."""
+    stems = Counter(str(path.with_suffix("")).casefold() for path in mixtures)
+
+    def name(path: Path) -> str:
+        if path.suffix.lower() in FORMATS:
+            return str(path)
+        stem = str(path.with_suffix(""))
+        return f"{stem if stems[stem.casefold()] == 1 else path}.wav"
+
+    return {path: name(path) for path in mixtures}
+
+
 def _is_recording(path: Path) -> bool:
-    kind = mimetypes.guess_type(path.name)[0] or ""
-    return path.suffix.lower() == ".m4a" or kind.startswith(("audio/", "video/"))
+    return (mimetypes.guess_type(path.name)[0] or "").startswith(("audio/", "video/"))
 
 
 def _from_table(path: Path, reference: Path | None) -> list[Job | Fault]:
@@ -131,10 +145,10 @@ def _read_kaldi(path: Path) -> dict[str, Path | Fault]:
             entries[key] = Fault(f"{key} is in {path} twice. Give each line a key of its own.")
         elif target.endswith("|") or target.startswith("|"):
             entries[key] = Fault(f"{key} in {path} is a command, which is never run. Name a file.")
+        elif target:
+            entries[key] = Path(with_slashes(target, Path()))
         else:
-            entries[key] = (
-                Path(target) if target else Fault(f"{key} in {path} has no file. Add it.")
-            )
+            entries[key] = Fault(f"{key} in {path} has no file. Add it.")
     if not entries:
         raise SettingError(f"{path} is empty. Give it a line `KEY FILE` for each recording.")
     return entries

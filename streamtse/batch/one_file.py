@@ -12,6 +12,7 @@ from tqdm import tqdm
 from streamtse.audio import AudioFile, audio_writer, read_model_rate
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
+from streamtse.files import check_outputs
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.published import check_published_length
 from streamtse.runtime.samples import Samples
@@ -44,7 +45,7 @@ class FileExtractor:
         with AudioFile(mixture, options.channel) as source:
             if not source.frames:
                 raise AudioError(f"{mixture} holds no samples. Check how it was recorded or saved.")
-            check_not_an_input(output, mixture, reference)
+            check_outputs([output], [mixture, reference])
             rate = source.samplerate if voice else SAMPLE_RATE
             with audio_writer(output, rate, source.subtype) as write:
                 extractor = self.load()
@@ -59,11 +60,6 @@ class FileExtractor:
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
                 for piece in extractor.extract_pieces(pieces, voice, rate, **options.for_streams()):
                     write(piece)
-
-
-def check_not_an_input(output: Path, *inputs: Path) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise AudioError(f"{output} is one of the inputs. Name another output file.")
 
 
 def _whole(extractor: Extractor, role: str, path: Path) -> Samples:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from streamtse.batch.jobs import Fault, Job, inputs_of
 from streamtse.batch.one_file import FileExtractor
 from streamtse.errors import AudioError, BackendError, SettingError
-from streamtse.files import sha256, staged
+from streamtse.files import identity, sha256, staged
 
 JOURNAL = ".streamtse-journal"
 
@@ -45,6 +45,8 @@ def run_batch(
     manifest, outcomes = extract.load().backend.manifest, Counter[str]()
     settings = [manifest.files, dataclasses.asdict(extract.options)]
     settings_hash = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
+    jobs = [entry for entry in entries if isinstance(entry, Job)]
+    read = {identity(path) for job in jobs for path in (job.mixture, job.reference)}
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / f"{JOURNAL}.lock", timeout=0):
@@ -53,7 +55,7 @@ def run_batch(
                 try:
                     if isinstance(entry, Fault):
                         raise AudioError(entry.message)
-                    outcomes[_run(entry, folder, extract, journal, settings_hash)] += 1
+                    outcomes[_run(entry, folder, extract, journal, settings_hash, read)] += 1
                 except (AudioError, BackendError, OSError) as error:
                     report(str(error) if isinstance(entry, Fault) else f"{entry.output}: {error}")
                     outcomes["failed"] += 1
@@ -62,7 +64,10 @@ def run_batch(
     return outcomes
 
 
-def _run(job: Job, folder: Path, extract: FileExtractor, journal: _Journal, settings: str) -> str:
+def _run(
+    job: Job, folder: Path, extract: FileExtractor, journal: _Journal, settings: str, read: set[Any]
+) -> str:
+    """Make one output, unless it is up to date. `read` identifies all the batch's inputs."""
     output, paths = folder / job.output, (job.mixture, job.reference)
     inputs = inputs_of(job, folder)
     version = [settings, *([x.stat().st_size, x.stat().st_mtime_ns] for x in paths if x.is_file())]
@@ -75,6 +80,8 @@ def _run(job: Job, folder: Path, extract: FileExtractor, journal: _Journal, sett
             )
         if known["version"] == version:
             return "skipped"
+        if identity(output) in read:
+            raise AudioError(f"{output} is one of the inputs. Name another output folder.")
     with staged(output) as draft:
         extract(job.mixture, job.reference, draft)
         # Before the file appears, so that a kill cannot leave it unrecorded.

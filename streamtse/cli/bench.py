@@ -9,7 +9,8 @@ import click
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
 from streamtse.cli.command import Command, check_cut, device_option, json_option, threads_option
 from streamtse.errors import SettingError
-from streamtse.files import save_json
+from streamtse.files import check_outputs, save_json
+from streamtse.runtime.manifest import read_manifest
 
 if TYPE_CHECKING:
     from streamtse.bench.rtf import Benchmark
@@ -53,8 +54,12 @@ def bench_rtf(
     if compare != bool(results):
         raise SettingError("Name a bundle with --bundle, or saved results with --compare FILE...")
     if compare:
+        check_outputs([plot], results)
         _compare(results, plot)
         return
+    if json_file and json_file.is_file():
+        # The baseline also reads the checkpoint that the bundle was exported from.
+        check_outputs([json_file], [bundle, model, bundle and read_manifest(bundle).model])
     if bundle and (sizes or offline or no_engines):
         raise SettingError("--chunk, --offline and --no-engines need --model. Leave out --bundle.")
     check_cut(offline, bool(sizes))
@@ -69,7 +74,7 @@ def bench_rtf(
         )
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
-            'The baseline needs torch. Add --no-baseline, or pip install ".[export]".'
+            'The baseline needs torch. Add --no-baseline, or pip install "streamtse[export]".'
         )
     for chunk_ms in sizes:
         Chunking(chunk_ms, MAX_CONTEXT_SECONDS)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from streamtse.cli.command import Command, device_option, json_option, threads_option
-from streamtse.files import save_json
+from streamtse.files import check_outputs, save_json
 
 LIVE, OFFLINE = ("starter", "paper-random", "lauratse-random"), ("lauratse-random", "gentse-random")
 
@@ -36,6 +36,7 @@ def bench_width(
     from streamtse.runtime.backends.choice import check_device, thread_count
 
     check_device(device)
+    check_outputs([json_file], [*live, *offline])
     settings = device, thread_count(threads), count, minutes
     live, offline = (live, offline) if live or offline else (LIVE, OFFLINE)
     results: dict[str, dict[str, float]] = {}

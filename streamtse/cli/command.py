@@ -1,8 +1,10 @@
 """What every command has in common: faults become one line, and a kill cleans up."""
 
+import errno
 import signal
 import sys
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +27,21 @@ EXTRAS = {
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Refuse a file or a name that is given twice, as click would drop the first."""
+        given = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            is_name = option.type is click.STRING or option.type.name == "Path"
+            if is_name and not option.multiple and given.count(option) > 1:
+                raise click.ClickException(
+                    f"{option.opts[-1]} was given {given.count(option)} times, but takes one "
+                    "value. Give it once, and run the command again for each other value."
+                )
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
-            with warnings.catch_warnings():
+            with _exit_on_signals(), warnings.catch_warnings():
                 warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)
                 return super().invoke(ctx)
         except StreamTSEError as error:
@@ -36,7 +49,9 @@ class Command(click.Command):
         except BrokenPipeError:
             raise  # the reader has had enough, and click ends quietly
         except OSError as error:
-            raise click.ClickException(f"{error}. Check the path and its permissions.") from error
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            cure = "Free some space" if is_full else "Check the path and its permissions"
+            raise click.ClickException(f"{error}. {cure}.") from error
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise
@@ -44,10 +59,19 @@ class Command(click.Command):
                 "train" if (self.name, error.name) == ("train", "pydantic") else EXTRAS[error.name]
             )
             raise click.ClickException(
-                f'This needs {error.name}. In streamtse\'s folder, run: pip install ".[{extra}]"'
+                f'This needs {error.name}. Run: pip install "streamtse[{extra}]"'
             ) from error
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+
+
+def _exit_on_signals() -> ExitStack:
+    """Turn SIGTERM and SIGHUP into an exit that removes scratch files, until this is closed."""
+    handlers = ExitStack()
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
+        if number and signal.getsignal(number) != signal.SIG_IGN:
+            previous = signal.signal(number, lambda received, _: sys.exit(128 + received))
+            handlers.callback(signal.signal, number, previous)
+    return handlers
 
 
 def check_cut(offline: bool, chunk_given: bool) -> None:

@@ -7,6 +7,7 @@ import click
 
 from streamtse.cli.command import Command
 from streamtse.errors import SettingError
+from streamtse.files import check_outputs
 
 
 @click.command("import", cls=Command)
@@ -32,6 +33,7 @@ def import_model(source: str, family: Any, output: Path | None, **given: Path | 
     output = output or Path(f"{family}.safetensors")
     if output.suffix.lower() != ".safetensors":
         raise SettingError(f"Cannot write {output}. Name a file ending in .safetensors.")
+    check_outputs([output], given.values())
     click.echo(LICENCE)
     files = UpstreamFiles(*(given[role] or download(role) for role in SOURCES))
     model = import_lauratse(files, family)

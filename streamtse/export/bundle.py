@@ -53,6 +53,7 @@ def export_bundle(
     if plan.formats:
         say(plan.text())
     with staged(folder) as draft:
+        check_replaceable(folder)  # Again, as `staged` notices only what is saved from now on.
         draft.mkdir()
         manifest = _write_graphs(model, model_name, chunking, target, plan, draft)
         if target.gpu:

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from streamtse.errors import StreamClosedError
+from streamtse.runtime.dc_offset import OffsetRemover
 from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.samples import NOTHING, Samples, finite
 
@@ -28,6 +29,7 @@ class Chunker:
         self._heard = np.zeros(self._delay + manifest.chunking.samples, np.float32)
         self._chunk = self._heard[self._delay :]
         self._filled, self._owed, self._first = 0, 0, True
+        self._remove_offset = OffsetRemover()
 
     def completes_chunk(self, samples: int) -> bool:
         return self._filled + samples >= len(self._chunk)
@@ -61,6 +63,7 @@ class Chunker:
         return self._loop.process(self._chunk, first)
 
     def _next(self) -> Samples:
+        self._chunk[: self._filled] = self._remove_offset(self._chunk[: self._filled])
         output = self._process(self._first)
         if output is None or not np.isfinite(output).all():
             logger.warning("A chunk came back lost or not finite. Its stream starts afresh there.")

@@ -21,6 +21,8 @@ MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused.bin"
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
 MOST_STREAMS = 16_384
+# Other programs also write a manifest.json that lists files. Only a bundle's has all of these.
+BUNDLE_KEYS = {"format_version", "weights_sha256", "tensors", "graphs", "files", "sha256"}
 
 
 @dataclass(frozen=True)
@@ -197,10 +199,11 @@ def check_replaceable(folder: Path) -> None:
     if not folder.is_dir() or folder.samefile(Path.cwd()):
         raise SettingError(f"A bundle cannot replace {folder}. Name a folder other than this one.")
     try:
-        ours = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
+        values = json.loads((folder / MANIFEST).read_bytes())
+        ours = {MANIFEST, *values["files"]} if values.keys() >= BUNDLE_KEYS else set()
+    except (OSError, ValueError, AttributeError, TypeError):
         ours = set()
-    if others := sorted({path.name for path in folder.iterdir()} - ours):
+    if others := sorted(x.name for x in folder.iterdir() if x.name not in ours or x.is_dir()):
         raise SettingError(
             f"{folder} holds {others[0]}, which no bundle's manifest lists. "
             "Move it away, or name another folder."

@@ -1,5 +1,7 @@
 """Audio as callers hold it, to mono floats and back."""
 
+import os
+from collections.abc import Iterator
 from numbers import Integral
 from typing import Any, Literal
 
@@ -7,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from streamtse.errors import AudioError, SettingError
-from streamtse.runtime.samples import Samples, as_samples
+from streamtse.runtime.downmix import Downmix
+from streamtse.runtime.samples import Samples
 
 Audio = ArrayLike | bytes | bytearray | memoryview
 Pcm = Literal["s16le", "f32le"]
@@ -16,18 +19,7 @@ MAX_CHANNELS = 64
 # With no count given, a wider array may as well have its channels first.
 MAX_EVIDENT_CHANNELS = 8
 FULL_SCALE = 32_768
-
-
-def mono(frames: np.ndarray, channel: int | None) -> np.ndarray:
-    """[frames, channels] of floats, averaged or with one channel chosen."""
-    if channel is None:
-        # A product, as a mean along so short an axis is ten times slower.
-        return frames @ np.full(frames.shape[1], 1 / frames.shape[1], frames.dtype)
-    if channel >= frames.shape[1]:
-        raise AudioError(
-            f"There is no channel {channel} in audio of {frames.shape[1]}. They count from 0."
-        )
-    return frames[:, channel]
+PIECE_SIZE = 2**17
 
 
 class Packets:
@@ -51,7 +43,7 @@ class Packets:
             raise SettingError(
                 f"There is no channel {channel} among {channels}. They count from 0."
             )
-        self._channels, self._channel, self._pcm = channels, channel, PCM_TYPES[pcm]
+        self._channels, self._downmix, self._pcm = channels, Downmix(channel), PCM_TYPES[pcm]
         self._dtype: np.dtype[Any] = self._pcm if as_bytes else np.dtype(np.float32)
         self._as_bytes, self._partial, self._settled = as_bytes, b"", False
 
@@ -72,13 +64,24 @@ class Packets:
         else:
             array = self._framed(packet)
         floats = array * np.float32(1 / FULL_SCALE) if array.dtype.kind == "i" else array
-        samples = as_samples(mono(floats, self._channel))
+        samples = self._downmix(floats)
         self._partial = partial
         if len(array) or not self._settled:
             self._dtype, self._as_bytes = array.dtype, as_bytes
         if len(array):
             self._channels, self._settled = array.shape[1], True
         return samples
+
+    def read_in_pieces(self, audio: Audio) -> Iterator[Samples]:
+        """Read a long recording a piece at a time, so that it is never copied whole."""
+        whole: Any
+        if isinstance(audio, bytes | bytearray | memoryview) and memoryview(audio).itemsize == 1:
+            whole, step = memoryview(audio), PIECE_SIZE
+        else:
+            whole = self._framed(audio)
+            self._channels, step = whole.shape[1], PIECE_SIZE // whole.shape[1]
+        for start in range(0, len(whole), step):
+            yield self.read(whole[start : start + step])
 
     def write(self, samples: Samples) -> Any:
         if self._dtype.kind == "i" and len(samples):
@@ -87,6 +90,11 @@ class Packets:
         return output.tobytes() if self._as_bytes else output
 
     def _framed(self, packet: Any) -> np.ndarray:
+        if isinstance(packet, str | os.PathLike):
+            raise AudioError(
+                "Expected samples, but got a file's name. Give an array or PCM bytes, or run "
+                "`streamtse extract` on the file."
+            )
         try:
             array = np.asarray(packet)
         except ValueError as error:

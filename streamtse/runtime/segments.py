@@ -3,6 +3,7 @@
 import numpy as np
 
 from streamtse.chunking import GRID_SAMPLES
+from streamtse.runtime.dc_offset import OffsetRemover
 from streamtse.runtime.passages import NO_TOKENS, Speaker
 from streamtse.runtime.samples import NOTHING, Samples, finite
 
@@ -43,6 +44,7 @@ class Segmenter:
     def _segment(self, samples: Samples) -> Samples:
         speaker, workspace = self._speaker, self._speaker.workspace
         shared, overlap = self._shared, self._offline.overlap_samples
+        samples = OffsetRemover()(samples)  # Segments overlap, so each is centred on its own.
         mixture = np.pad(samples, (0, -len(samples) % GRID_SAMPLES))
         frames = len(mixture) // speaker.hop - len(self._tokens)
         loudness = np.sqrt(np.square(shared).mean()) if len(shared) else -1

@@ -1,18 +1,22 @@
 """A target speaker, as a few seconds of their speech."""
 
+import itertools
 import os
 import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
-import soxr
+from numpy.typing import NDArray
 
+from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import VoiceError
-from streamtse.files import staged
+from streamtse.runtime.dc_offset import OffsetRemover
 from streamtse.runtime.packets import Audio, Packets
-from streamtse.runtime.samples import Samples, as_samples, check_rate
+from streamtse.runtime.resampling import Resampler
+from streamtse.runtime.samples import NOTHING, Samples, check_rate
 
 FORMAT_VERSION = 1
 LABEL = "streamtse voice, format {}, {} samples"
@@ -25,6 +29,8 @@ SOUND_RATIO = 0.03
 MARGIN_HOPS = 8
 # Speech swings by tens of decibels. Hiss, hum and tones stay within this ratio.
 STEADY_RATIO = 1.5
+# A reference with more hops than this (30 s) is read twice, rather than held in memory.
+HELD_HOPS = 30 * SAMPLE_RATE // MEL_HOP
 CURE = f"Give about {KEPT_SECONDS} s of the person speaking alone."
 
 
@@ -32,11 +38,16 @@ class Voice:
     """Holds audio, not a model's caches, so one voice works with every bundle."""
 
     def __init__(self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Any) -> None:
+        if isinstance(reference, str | os.PathLike) or hasattr(reference, "read"):
+            raise VoiceError(
+                "Expected samples, but got a file. Use `Voice.load(path)` to read a voice from one."
+            )
         check_rate(sample_rate)
-        samples = Packets(**form).read(reference)
-        _check_length(len(samples) / sample_rate, MAX_SECONDS)
-        samples = _best_speech(soxr.resample(samples, sample_rate, SAMPLE_RATE))
-        self._hold(samples * np.float32(0.5 / np.abs(samples).max()))
+
+        def read() -> Iterator[Samples]:
+            return Packets(**form).read_in_pieces(reference)
+
+        self._hold(_enrol(read(), read, sample_rate, MAX_SECONDS))
 
     def _hold(self, samples: Samples) -> None:
         self.samples = samples
@@ -44,35 +55,34 @@ class Voice:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a float WAV file with a label, under any name."""
-        import soundfile
+        from streamtse.encoding import encoder
 
-        form = {"samplerate": SAMPLE_RATE, "channels": 1, "subtype": "FLOAT", "format": "WAV"}
-        with (
-            staged(Path(path)) as draft,
-            soundfile.SoundFile(os.fsencode(draft), "w", **form) as file,
-        ):
-            file.comment = LABEL.format(FORMAT_VERSION, len(self.samples))
-            file.write(self.samples)
+        label = LABEL.format(FORMAT_VERSION, len(self.samples))
+        with encoder(Path(path), SAMPLE_RATE, "WAV", "FLOAT", label) as write:
+            write(self.samples)
 
     @classmethod
     def load(
         cls, source: str | os.PathLike[str] | IO[bytes], max_seconds: float = MAX_SECONDS
     ) -> Self:
         """Read a saved voice, or make one from any audio file."""
-        from streamtse.audio import AudioFile
+        origin = Path(source) if isinstance(source, str | os.PathLike) else source
 
-        with AudioFile(Path(source) if isinstance(source, str | os.PathLike) else source) as file:
+        def read_again() -> Iterator[Samples]:
+            with AudioFile(origin) as file:
+                yield from file.pieces()
+
+        voice = cls.__new__(cls)
+        with AudioFile(origin) as file:
             try:
                 if label := re.fullmatch(LABEL.format(r"(\d+)", r"(\d+)"), file.comment):
-                    _check_label(int(label[1]), int(label[2]), file.frames, file.samplerate)
-                    (voice := cls.__new__(cls))._hold(as_samples(file.whole()))
-                    return voice
-                return cls(
-                    file.whole(lambda x: _check_length(max(x, MIN_SECONDS), max_seconds)),
-                    file.samplerate,
-                )
+                    voice._hold(_read_saved(file, int(label[1]), int(label[2])))
+                else:
+                    _check_length(max(file.seconds or 0, MIN_SECONDS), max_seconds)
+                    voice._hold(_enrol(file.pieces(), read_again, file.samplerate, max_seconds))
             except VoiceError as error:
                 raise VoiceError(f"{file.label}: {error}") from error
+        return voice
 
 
 def _check_length(seconds: float, most: float) -> None:
@@ -82,20 +92,69 @@ def _check_length(seconds: float, most: float) -> None:
         )
 
 
-def _check_label(version: int, count: int, frames: int, sample_rate: int) -> None:
+def _read_saved(file: AudioFile, version: int, count: int) -> Samples:
+    """Return the samples of a saved voice as they are, if they match its label."""
     if version > FORMAT_VERSION:
         raise VoiceError(f"This voice has format {version}, which needs a later streamtse.")
     plausible = MIN_SOUND_SECONDS * SAMPLE_RATE <= count <= KEPT_SECONDS * SAMPLE_RATE
-    if not plausible or (frames, sample_rate) != (count, SAMPLE_RATE):
-        raise VoiceError(
-            "This saved voice has been cut or converted. Copy it again, or enrol anew."
-        )
+    changed = VoiceError(
+        "This saved voice has been cut or converted. Copy it again, or enrol anew."
+    )
+
+    def check(seconds: float) -> None:
+        if seconds > KEPT_SECONDS:
+            raise changed
+
+    stated = plausible and (file.frames, file.samplerate) == (count, SAMPLE_RATE)
+    if not stated or len(samples := file.whole(check)) != count:
+        raise changed
+    return samples
 
 
-def _best_speech(samples: Samples) -> Samples:
-    """With silence trimmed, the first stretch of up to KEPT_SECONDS that has the most sound."""
-    hops = samples[: len(samples) // MEL_HOP * MEL_HOP].reshape(-1, MEL_HOP)
-    rms = hops.std(1)
+def _enrol(
+    pieces: Iterable[Samples],
+    read_again: Callable[[], Iterable[Samples]],
+    sample_rate: int,
+    max_seconds: float,
+) -> Samples:
+    """Return the best speech in a reference, centred and at a standard level.
+
+    Only the level of each hop is kept for the whole reference, which is 1 MB for an hour.
+    """
+    levels, held, count = [], [], 0
+    for hops in _hops(pieces, sample_rate, max_seconds):
+        levels.append(hops.std(1))
+        if (count := count + len(hops)) <= HELD_HOPS:
+            held.append(hops)
+    chosen = _best_speech(np.concatenate(levels))
+    is_held = chosen[-1] < sum(map(len, held))
+    kept, start = [], 0
+    for hops in held if is_held else _hops(read_again(), sample_rate, max_seconds):
+        kept.append(hops[chosen[(start <= chosen) & (chosen < start + len(hops))] - start])
+        if (start := start + len(hops)) > chosen[-1]:
+            break
+    samples = OffsetRemover()(np.concatenate(kept).ravel())
+    return samples * np.float32(0.5 / np.abs(samples).max())
+
+
+def _hops(pieces: Iterable[Samples], sample_rate: int, max_seconds: float) -> Iterator[Samples]:
+    """Yield the audio at the model's rate as [hops, MEL_HOP], and check its length."""
+    resample, rest, frames = Resampler(sample_rate, SAMPLE_RATE), NOTHING, 0
+    for piece in itertools.chain(pieces, [None]):
+        if piece is None:
+            _check_length(frames / sample_rate, max_seconds)
+        elif (frames := frames + len(piece)) > max_seconds * sample_rate:
+            raise VoiceError(
+                f"The reference is too long: it must be {MIN_SECONDS} to {max_seconds} s. {CURE}"
+            )
+        fresh = resample(NOTHING, True) if piece is None else resample(piece)
+        samples = np.concatenate([rest, fresh])
+        whole, rest = np.split(samples, [len(samples) // MEL_HOP * MEL_HOP])
+        yield whole.reshape(-1, MEL_HOP)
+
+
+def _best_speech(rms: Samples) -> NDArray[np.intp]:
+    """Choose hops by level: without silence, the first KEPT_SECONDS that have the most sound."""
     needed = round(MIN_SOUND_SECONDS * SAMPLE_RATE / MEL_HOP)
     # Not the very loudest hop, which may be a click.
     sound = rms > max(SILENT_RMS, SOUND_RATIO * np.sort(rms)[-needed])
@@ -109,6 +168,6 @@ def _best_speech(samples: Samples) -> Samples:
             f"The reference is a steady sound, such as hiss or hum, not speech. {CURE}"
         )
     near = np.convolve(sound, np.ones(2 * MARGIN_HOPS + 1), "same") > 0
-    hops, sound = hops[near], sound[near]
+    hops, sound = np.flatnonzero(near), sound[near]
     kept = min(KEPT_SECONDS * SAMPLE_RATE // MEL_HOP, len(hops))
-    return hops[np.convolve(sound, np.ones(kept), "valid").argmax() :][:kept].ravel()
+    return hops[np.convolve(sound, np.ones(kept), "valid").argmax() :][:kept]

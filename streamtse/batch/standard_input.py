@@ -1,0 +1,90 @@
+"""Raw PCM from standard input, until its source ends or a signal ends the recording."""
+
+import os
+import re
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from streamtse.errors import AudioError
+
+READ_BYTES, MARK_BYTES, PROBE_BYTES = 65_536, 8, 16_384
+FILE_MARKS = {
+    rb"RIFF|RF64|riff\x2e\x91": "a WAV",
+    rb"fLaC": "a FLAC",
+    rb"OggS": "an Ogg",
+    rb"ID3[\2-\4]\0": "an MP3 or AAC",
+    rb"\x1a\x45\xdf\xa3": "a WebM or Matroska",
+    rb"....(ftyp|styp|moov|moof)": "an MP4 or M4A",
+    rb"FORM|caff|\.snd|#!AMR|NIST_1A|wvpk|FLV\x01|\x30\x26\xb2\x75": "an encoded audio",
+}
+# PCM may start like one of these frames by chance, so FFmpeg has to find more of them.
+FRAME_MARKS = {
+    rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd]": "an MP3",
+    rb"\xff[\xf0\xf1\xf8\xf9]": "an AAC",
+    rb"\x0b\x77": "an AC-3",
+    rb"\x47\x40|\x00\x00\x01\xba": "an MPEG",
+}
+# After SIGTERM or SIGHUP, the source has this long, and this much room, to send what it holds.
+LAST_SECONDS, LAST_BYTES = 0.5, 2**20
+
+
+def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
+    """Yield bytes as they come. Signals end only the input, until `until_saved` is closed."""
+    stdin: Any = sys.stdin.buffer
+    start = stdin.read(MARK_BYTES)
+    if not start:
+        raise AudioError("Standard input was empty. Check the command that feeds it.")
+    if (kind := _kind(FILE_MARKS, start)) is None and (framed := _kind(FRAME_MARKS, start)):
+        from streamtse.decoding import is_recording
+
+        start += stdin.read(PROBE_BYTES)
+        kind = framed if is_recording(start) else None
+    if kind:
+        raise AudioError(
+            f"Standard input is {kind} file, not raw PCM. Name the file in place of -, or have "
+            "ffmpeg write -f s16le."
+        )
+    last = _end_on_signals(until_saved)
+    yield start
+    yield from iter(partial(stdin.read1, READ_BYTES), b"")
+    yield bytes(last)
+
+
+def _kind(marks: dict[bytes, str], start: bytes) -> str | None:
+    return next((kind for mark, kind in marks.items() if re.match(mark, start, re.DOTALL)), None)
+
+
+def _end_on_signals(stack: ExitStack) -> bytearray:
+    """Make signals end the recording rather than the run. Return what is read on their behalf."""
+    last, interrupt = bytearray(), signal.getsignal(signal.SIGINT)
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+    def wait_for_source(*_: object) -> None:
+        """Ctrl-C reaches the source as well, which then ends the input. A second one aborts."""
+        signal.signal(signal.SIGINT, interrupt)
+
+    def end_input(*_: object) -> None:
+        """These signals may not have reached the source, so the input is ended here."""
+        for number in endings:  # A closed terminal or a service manager sends more than one.
+            signal.signal(number, signal.SIG_IGN)
+        descriptor, deadline = sys.stdin.fileno(), time.monotonic() + LAST_SECONDS
+        while (left := deadline - time.monotonic()) > 0 and len(last) < LAST_BYTES:
+            ready = select.select([descriptor], [], [], left)[0]
+            if not (data := ready and os.read(descriptor, READ_BYTES)):
+                break
+            last.extend(data)
+        # Python repeats the read that the signal interrupted, which now finds the end.
+        nothing = os.open(os.devnull, os.O_RDONLY)
+        os.dup2(nothing, descriptor)
+        os.close(nothing)
+
+    for number, handler in [(signal.SIGINT, wait_for_source), *((x, end_input) for x in endings)]:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+    return last
