@@ -7,9 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from hypothesis import given
+from hypothesis import strategies as st
+from recordings import encoded
 from support import MIXTURE, REFERENCE, assert_refused, cli
 
 from streamtse import Voice
+from streamtse.tables import read_table
 
 MIXTURES = {"in/a.wav": MIXTURE[:9_000], "in/deep/a.WAV": MIXTURE[9_000:19_000]}
 VOICES = {"refs/a.wav": REFERENCE, "refs/deep/a.wav": MIXTURE}
@@ -128,17 +132,64 @@ def test_a_folder_as_it_really_is(extract):
         shutil.copytree("in/deep", name)
     Path("in/linked").symlink_to(Path("elsewhere").resolve())
     Path("in/loop").symlink_to(Path("in").resolve())
-    for name in (os.fsdecode(b"in/caf\xe9.wav"), "in/memo.m4a", "in/notes.txt"):
+    for name in (os.fsdecode(b"in/caf\xe9.wav"), "in/tune.mid", "in/notes.txt"):
         shutil.copyfile("in/a.wav", name)
     result = extract("in", "--reference", "refs/a.wav")
     assert "4 written, 0 already done, 1 failed" in result.stdout
-    assert "memo.m4a is not WAV" in result.stderr
+    assert "tune.mid is not in a format" in result.stderr
+
+
+def test_formats_that_cannot_be_written_become_wav_files(extract):
+    for name in ("in/memo.m4a", "in/a.webm"):
+        Path(name).write_bytes(encoded(MIXTURE[:16_000], Path(name).suffix[1:]))
+    assert extract("in", "--reference", "refs/a.wav").exit_code == 0
+    assert outputs().keys() == {"a.wav", "a.webm.wav", "memo.wav", "deep/a.WAV"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_table_as_excel_saves_it(extract, tiny, encoding, newline):
+    shutil.copyfile("in/a.wav", "in/Zoë.wav")
+    lines = ["id\tmixture\treference", "café\tin\\Zoë.wav\t.\\refs\\deep\\a.wav", ""]
+    Path("list.tsv").write_bytes(newline.join(lines).encode(encoding))
+    assert extract("list.tsv").exit_code == 0
+    assert_outputs(tiny, {"café.wav": ("in/a.wav", "refs/deep/a.wav")})
+
+
+def test_a_backslash_is_a_separator_unless_a_file_has_it_in_its_name(extract, tiny):
+    shutil.copyfile("in/deep/a.WAV", "in\\a.wav")
+    scp = "one in\\a.wav\ntwo in\\deep\\a.WAV"
+    assert extract("l.scp", "--reference", "refs/a.wav", l_scp=scp).exit_code == 0
+    assert_outputs(tiny, dict.fromkeys(["one.wav", "two.wav"], ("in/deep/a.WAV", "refs/a.wav")))
+
+
+@given(
+    name=st.text("abZ09_éèüßñøåœ€", min_size=1, max_size=12),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    before=st.sampled_from([0, 2_000]),
+)
+def test_a_name_survives_any_encoding(tmp_path_factory, name, encoding, before):
+    path = tmp_path_factory.mktemp("list") / "l.csv"
+    path.write_bytes(("mixture\n" + "a.wav\n" * before + f"{name}.wav\n").encode(encoding))
+    assert read_table(path, ("mixture",))[-1][1] == {"mixture": f"{name}.wav"}
+
+
+def test_an_output_that_another_row_reads_is_never_made_again(extract):
+    table = "id,mixture,reference\nx,in/a.wav,refs/a.wav\ny,out/x.wav,refs/a.wav"
+    assert extract("l.csv", l_csv=table).exit_code == 0
+    assert "2 already done" in extract("l.csv").stdout
+    before = Path("out/x.wav").read_bytes()
+    assert "x.wav is one of the inputs" in extract("l.csv", "--seed", 1).stderr
+    assert Path("out/x.wav").read_bytes() == before
 
 
 @pytest.mark.parametrize(
     ("arguments", "options", "cause"),
     [
         (["in"], {}, "--reference"),
+        (["in", "--reference", "refs", "--reference", "refs/a.wav"], {}, "--reference was given 2"),
+        (["in", "--reference", "refs", "--bundle", "other"], {}, "--bundle was given 2"),
+        (["l.csv"], {"l_csv": "PK\3\4\0\0"}, "not a text file"),
         (["in", "--reference", "refs"], {"output": "in"}, "holds the inputs"),
         (["in", "--reference", "gone.wav"], {}, "no file gone.wav"),
         (["l.csv"], {"l_csv": "mixture\nin/a.wav"}, "names reference"),
