@@ -32,7 +32,8 @@ OPTIONS = {
     "max_probe_packets": "1",  # Searching a WAV file for other codecs takes longer than reading it.
 }
 SURE_PROBE_SCORE = 26  # FFmpeg calls anything lower a guess.
-WAV_PACKET_BYTES = BLOCK_SAMPLES = 2**17
+# Smaller sizes cost more calls. Larger ones make a short WAV file slow to open.
+WAV_PACKET_BYTES = BLOCK_SAMPLES = 2**15
 # A bad frame or two is replaced by silence, up to this much in a file. More is an error.
 MAX_CONCEALED_SECONDS = 0.1
 MAX_PAUSE_SECONDS = 3_600
@@ -68,6 +69,7 @@ class Decoder:
         self._concealed = 0.0
         self._decoded_bytes = self._failed_bytes = self._skipped_bytes = 0
         self._end = 0  # Where the last packet ended, in the formats for which that is followed.
+        self._last_packets: dict[int, av.Packet] = {}  # Of each Matroska track.
         # Where Ogg pages start: the first one with audio, and the latest few. FFmpeg's timestamps
         # show a lost page only at the second page after it.
         self._first_page, self._pages = 0, deque[int](maxlen=3)
@@ -111,6 +113,8 @@ class Decoder:
         guessed = self._container.duration_estimation_method == "bitrate"
         if (guessed and self._format != "wav") or self._wav.stale:
             return None
+        if self._format == "ogg" and len(self._pages) < 2:  # A late start shows only after this.
+            return None
         if self._stream.duration:
             return float(self._stream.duration * self._stream.time_base) - self._late
         duration = self._container.duration
@@ -140,6 +144,7 @@ class Decoder:
             if waiting.samples * channels >= BLOCK_SAMPLES:
                 yield from _drain(waiting)
         yield from _drain(waiting)
+        self._check_ends()
 
     def _frames(self) -> Iterator[tuple[av.AudioFrame, int]]:
         """Yield each frame, with the samples of silence before it that keep it in step."""
@@ -198,13 +203,13 @@ class Decoder:
         return bool(self._pages) and all(headers.ogg_pages_follow(self._file, *x) for x in pairs)
 
     def _packets(self) -> Iterator[av.Packet]:
-        """Yield the track's packets, and check that they reach from the start to the end."""
-        index, tag_left, latest = self._stream.index, 0, {}
+        """Yield the track's packets, noting where they lie in the file."""
+        index, tag_left = self._stream.index, 0
         for packet in self._demux():
             if self._format == "matroska" and packet.pos is not None:
                 self._skipped_bytes += max(packet.pos - self._end, 0)
                 self._end = max(self._end, packet.pos) + packet.size
-                latest[packet.stream_index] = packet
+                self._last_packets[packet.stream_index] = packet
             if not packet.size or packet.stream_index != index:
                 continue
             if self._format == "mp3" and (tag_left or memoryview(packet)[0] != 0xFF):
@@ -221,7 +226,6 @@ class Decoder:
                 self._first_page = self._first_page or packet.pos
             yield packet
         yield av.Packet()  # An empty packet drains the decoder.
-        self._check_ends(list(latest.values()))
 
     def _demux(self) -> Iterator[av.Packet]:
         # A gap or an early end in Matroska can be judged only by all of its tracks together.
@@ -232,8 +236,9 @@ class Decoder:
             unread = headers.file_size(self._file) - self._decoded_bytes
             raise self._damaged(self._seconds_in(unread), "damaged or changes format") from error
 
-    def _check_ends(self, last_of_each_track: list[av.Packet]) -> None:
+    def _check_ends(self) -> None:
         """Refuse a file whose start or end was not read, as that leaves no gap to notice."""
+        last_of_each_track = self._last_packets.values()
         stated, missing, allowed = self.stated_seconds or 0, 0.0, PADDING_SECONDS
         if self._format == "wav":
             missing, allowed = self._seconds_in(self._wav.missing_bytes), MAX_CONCEALED_SECONDS

@@ -234,6 +234,7 @@ def test_a_saved_voice_comes_back_exactly_and_suits_any_bundle(tiny, starter, tm
     ("damage", "cause"),
     [
         (lambda x: x[:-999], "cut"),
+        (lambda x: x[:9_999], "cut"),
         (lambda x: x.replace(b"format 1", b"format 2"), "later streamtse"),
     ],
 )
