@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
-from streamtse.errors import VoiceError
+from streamtse.errors import AudioError, VoiceError
 from streamtse.runtime.dc_offset import OffsetRemover
 from streamtse.runtime.packets import Audio, Packets
 from streamtse.runtime.resampling import Resampler
@@ -105,8 +105,13 @@ def _read_saved(file: AudioFile, version: int, count: int) -> Samples:
         if seconds > KEPT_SECONDS:
             raise changed
 
-    stated = plausible and (file.frames, file.samplerate) == (count, SAMPLE_RATE)
-    if not stated or len(samples := file.whole(check)) != count:
+    if not plausible or (file.frames, file.samplerate) != (count, SAMPLE_RATE):
+        raise changed
+    try:
+        samples = file.whole(check)
+    except AudioError as error:
+        raise changed from error
+    if len(samples) != count:
         raise changed
     return samples
 
