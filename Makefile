@@ -2,7 +2,6 @@
 PYTHON ?= python3
 # The release that the tests run with. Any from 2.11 on can export.
 TORCH ?= torch==2.13.0
-TESTS ?= not slow
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
 
@@ -20,10 +19,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 pytest: .venv/dev $(BINDINGS)/ready
-	$(BIN)/pytest -n 2 --dist worksteal -m "$(TESTS)"
+	$(BIN)/pytest -n 2 --dist worksteal
 
-test-all:
-	$(MAKE) test TESTS=
+# Another name for `test`, which runs every test.
+test-all: test
 
 gpu-check: .venv/dev
 	$(BIN)/python tools/gpu_check.py

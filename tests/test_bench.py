@@ -44,7 +44,6 @@ def test_floors_count_what_each_stage_must_read_and_multiply(tiny):
     assert floors.ms["selm_step"] >= floors.megabytes["selm_step"] / floors.gigabytes_per_second / 2
 
 
-@pytest.mark.slow
 def test_all_baselines_are_timed_in_the_same_run(bundle, monkeypatch):
     compiled = []
     monkeypatch.setattr("torch.compile", lambda x, **_: compiled.append(x.__name__) or x)
@@ -54,7 +53,6 @@ def test_all_baselines_are_timed_in_the_same_run(bundle, monkeypatch):
     assert "selm_step" in compiled and "its floor" in said
 
 
-@pytest.mark.slow
 def test_the_width_benchmark_goes_through_every_interface(bundle, tmp_path, monkeypatch):
     def export(_, folder, chunk_ms):
         folder.symlink_to(bundle("tiny-random", 80, "fp32", "--context", 0.32))

@@ -39,7 +39,7 @@ def share_of_weights(log, datatype):
     return sizes[datatype] / sizes.total()
 
 
-@pytest.mark.parametrize("model", [pytest.param("paper-random", marks=pytest.mark.slow), "starter"])
+@pytest.mark.parametrize("model", ["paper-random", "starter"])
 def test_every_graph_builds_in_fp16_with_caches_in_place(bundle, model):
     folder = bundle(model, 160, "fp16", *SMALL_SM89)
     manifest = read_manifest(folder)

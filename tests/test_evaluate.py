@@ -127,7 +127,6 @@ def test_word_errors_are_counted_against_the_clean_text():
     assert judge.score(WOMAN, "a cat sat down") == {"WER, %": (200, 4)}
 
 
-@pytest.mark.slow
 def test_dnsmos_prefers_clean_speech_to_noisy():
     clean = np.resize(WOMAN, 145_000)
     noise = np.random.default_rng(0).normal(0, clean.std(), len(clean)).astype(np.float32)

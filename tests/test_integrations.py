@@ -120,7 +120,6 @@ def test_the_filter_outlives_a_cancelled_frame(tiny):
     assert asyncio.run(main())[2 * 9_216 :] == tiny.extract(PCM, VOICE)[: -2 * 9_216]
 
 
-@pytest.mark.slow
 def test_ray_serve_loses_only_the_clients_of_a_killed_replica(bundle, tiny, monkeypatch):
     monkeypatch.setenv("STREAMTSE_TOKEN", TOKEN)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
