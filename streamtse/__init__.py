@@ -15,6 +15,10 @@ from streamtse.errors import (
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.stream import Stream
 from streamtse.runtime.voice import Voice
+from streamtse.telemetry import disable_telemetry
+
+# No import above loads a library that reports usage: they are all imported when first needed.
+disable_telemetry()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -4,7 +4,6 @@ import os
 import sys
 from functools import partial
 
-import onnxruntime
 import pytest
 import torch
 from filelock import FileLock
@@ -109,6 +108,7 @@ def simulated(monkeypatch):
 
 @pytest.fixture
 def simulated_onnx_gpu(simulated, monkeypatch):
+    import onnxruntime  # only after streamtse, which turns its telemetry off
     from simulated.libraries import CudaSession
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])

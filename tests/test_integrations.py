@@ -120,9 +120,12 @@ def test_the_filter_outlives_a_cancelled_frame(tiny):
     assert asyncio.run(main())[2 * 9_216 :] == tiny.extract(PCM, VOICE)[: -2 * 9_216]
 
 
-def test_ray_serve_loses_only_the_clients_of_a_killed_replica(bundle, tiny, monkeypatch):
+def test_ray_serve_loses_only_the_clients_of_a_killed_replica(bundle, tiny, monkeypatch, tmp_path):
     monkeypatch.setenv("STREAMTSE_TOKEN", TOKEN)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    # Without this file, Ray's head node asks cloud metadata services which cloud it is on.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
     import ray
     from ray import serve
 
