@@ -15,18 +15,19 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
-from streamtse.errors import BackendError, CapacityError, StreamTSEError
 from streamtse.runtime.extractor import Extractor
+from streamtse.serve.failures import describe
 from streamtse.serve.live import Session
 from streamtse.serve.service import NO_TOKEN, Service
 from streamtse.serve.settings import Settings
 from streamtse.serve.upload import extract_upload
+from streamtse.serve.watchdog import Watchdog
 
 PAGE = Path(__file__).parent / "page"
 PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
+# Stated, because on Windows the registry may call a script text/plain, which browsers refuse.
+MEDIA_TYPES = {"page.html": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
 CLIENT_GONE = 499
-# Connections beyond the streams and files: health checks, and those still to be admitted.
-SPARE_CONNECTIONS = 256
 Endpoint = Callable[[Service, Request], Awaitable[Response]]
 
 
@@ -44,11 +45,11 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
                 response = await endpoint(service, request)
             except HTTPException as error:
                 response = JSONResponse({"error": error.detail}, error.status_code, error.headers)
-            except StreamTSEError as error:
-                status = {CapacityError: 503, BackendError: 500}.get(type(error), 400)
-                response = JSONResponse({"error": str(error)}, status)
             except ClientDisconnect:
                 response = Response(status_code=CLIENT_GONE)
+            except Exception as error:
+                failure = describe(error)
+                response = JSONResponse({"error": failure.message}, failure.status)
             if method == "POST":
                 service.ended.labels("file", response.status_code).inc()
             return response
@@ -73,7 +74,8 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
 
 async def _page(service: Service, request: Request) -> Response:
     name = request.url.path.rpartition("/")[2] or "page.html"
-    return FileResponse(PAGE / name, headers={"Content-Security-Policy": PAGE_POLICY})
+    headers = {"Content-Security-Policy": PAGE_POLICY}
+    return FileResponse(PAGE / name, headers=headers, media_type=MEDIA_TYPES[name])
 
 
 async def _health(service: Service, request: Request) -> Response:
@@ -93,14 +95,20 @@ class Server(uvicorn.Server):
     def __init__(self, extractor: Extractor, settings: Settings) -> None:
         app = create_app(extractor, settings)
         self._service: Service = app.state.service
+        self._watchdog = Watchdog(settings)
+        # There is no limit_concurrency, as it would let silent connections fail /health. The app
+        # limits streams, files and handshakes, and the watchdog limits the rest.
         config = uvicorn.Config(
             app, ws="websockets-sansio", ws_max_size=settings.max_message_bytes,
             ws_per_message_deflate=False, lifespan="off", log_level="warning", proxy_headers=False,
-            limit_concurrency=extractor.max_streams + settings.max_files + SPARE_CONNECTIONS,
             # A pong may wait behind a quick client's own audio. Quiet clients have their own limit.
             ws_ping_timeout=None, timeout_graceful_shutdown=1,
         )  # fmt: skip
         super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._watchdog.sweep(self.server_state.connections)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # uvicorn's own would close the WebSockets at once, with their last audio unsent.

@@ -10,36 +10,32 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from streamtse.errors import BackendError, CapacityError, SettingError, StreamTSEError
+from streamtse.errors import CapacityError, SettingError
 from streamtse.runtime.async_stream import AsyncStream
 from streamtse.runtime.packets import Pcm
+from streamtse.serve.failures import REFUSED, describe
+from streamtse.serve.options import StreamOptions
 from streamtse.serve.service import NO_TOKEN, SHUTTING_DOWN, Service
 
-DONE, IDLE, VANISHED, REFUSED, FAILED, RESTARTING, BUSY = 1000, 1001, 1006, 1008, 1011, 1012, 1013
+DONE, IDLE, VANISHED, RESTARTING = 1000, 1001, 1006, 1012
 # At shutdown, audio that follows this closely is taken to have been on its way already.
 IN_FLIGHT_SECONDS = 0.005
 # A long message is worked in pieces, so that replies are small and a vanished client shows.
 PIECE_BYTES = 65_536
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    max_attenuation_db: float | None = Field(None, ge=0)
-
-
-class Start(_Strict):
+class Start(StreamOptions):
     token: str | None = None
     sample_rate: int = 16_000
     channels: int = 1
-    channel: int | None = None
     pcm: Pcm = "s16le"
-    seed: int = 0
-    top_k: int | None = None
 
 
-class Control(_Strict):
+class Control(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
     type: Literal["set", "flush"]
     bypass: bool | None = None
+    max_attenuation_db: float | None = Field(None, ge=0)
 
 
 class Session:
@@ -55,16 +51,12 @@ class Session:
         self._draining, fault = asyncio.ensure_future(self._service.draining.wait()), None
         try:
             code = await self._converse()
-        except (WebSocketDisconnect, OSError) as error:
-            late = isinstance(error, TimeoutError)
-            code, fault = (
-                (REFUSED, "Timed out. Keep sending and reading.") if late else (VANISHED, None)
-            )
-        except StreamTSEError as error:
-            code, fault = (
-                {CapacityError: BUSY, BackendError: FAILED}.get(type(error), REFUSED),
-                str(error),
-            )
+        except TimeoutError:
+            code, fault = REFUSED, "Timed out. Keep sending and reading."
+        except WebSocketDisconnect:
+            code = VANISHED
+        except Exception as error:
+            _, code, fault = describe(error)
         finally:
             self._draining.cancel()
             if self._receiving:
@@ -79,7 +71,10 @@ class Session:
                     await self._socket.close(code)
 
     async def _converse(self) -> int:
-        start = _parse(Start, await self._greeting())
+        if self._socket.query_params:
+            raise SettingError("This address takes no query. Put options in the first message.")
+        with self._service.admitted("handshake"):
+            start = _parse(Start, await self._greeting())
         if not self._settings.accepts(self._socket, start.token):
             raise SettingError(NO_TOKEN)
         with self._service.admitted("stream"):
@@ -101,7 +96,7 @@ class Session:
         return code
 
     async def _greeting(self) -> bytes | str:
-        if (message := await self._receive(self._settings.handshake_seconds)) is None:
+        if (message := await self._receive(self._settings.greeting_seconds)) is None:
             raise CapacityError(SHUTTING_DOWN) if self._draining.done() else TimeoutError
         return message
 
@@ -133,7 +128,7 @@ class Session:
             await asyncio.wait([task], timeout=IN_FLIGHT_SECONDS)
         if not task.done():
             return None
-        message = task.result()
+        message, self._receiving = task.result(), None  # the task would keep the message alive
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect(message["code"])
         data = message["text"] if message.get("bytes") is None else message["bytes"]

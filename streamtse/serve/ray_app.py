@@ -10,8 +10,13 @@ from ray import serve
 from streamtse.errors import SettingError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.manifest import read_manifest
-from streamtse.serve.app import SPARE_CONNECTIONS, create_app
-from streamtse.serve.settings import DEFAULT_MAX_STREAMS, TOKEN_VARIABLE, Settings
+from streamtse.serve.app import create_app
+from streamtse.serve.settings import (
+    DEFAULT_MAX_STREAMS,
+    SPARE_CONNECTIONS,
+    TOKEN_VARIABLE,
+    Settings,
+)
 
 
 class Arguments(BaseModel):

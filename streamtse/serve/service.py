@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from streamtse.errors import CapacityError
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.voice import Voice
-from streamtse.serve.settings import Settings
+from streamtse.serve.settings import SPARE_CONNECTIONS, Settings
 
 CHUNK_BUCKETS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.56, 1, 2)
 SHUTTING_DOWN = "The service is shutting down. Try again."
@@ -23,8 +23,12 @@ class Service:
         self.extractor, self.settings = extractor, settings
         self.draining, self._idle = asyncio.Event(), asyncio.Event()
         self._deadlines: set[asyncio.Timeout] = set()
-        self._active = {"stream": 0, "file": 0}
-        self._limits = {"stream": extractor.max_streams, "file": settings.max_files}
+        self._active = {"stream": 0, "file": 0, "handshake": 0}
+        self._limits = {
+            "stream": extractor.max_streams,
+            "file": settings.max_files,
+            "handshake": extractor.max_streams + SPARE_CONNECTIONS,
+        }
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "streamtse", "registry": self.registry}

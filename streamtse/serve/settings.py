@@ -11,6 +11,8 @@ from streamtse.errors import SettingError
 
 TOKEN_VARIABLE, MIN_TOKEN_LENGTH = "STREAMTSE_TOKEN", 16
 DEFAULT_MAX_STREAMS = 64
+# Connections beyond the streams and files: health checks, and those still to be admitted.
+SPARE_CONNECTIONS = 256
 
 
 def is_loopback(host: str | None) -> bool:
@@ -30,7 +32,7 @@ class Settings:
     max_message_bytes: int = 4_000_000
     max_reference_seconds: float = 300
     max_upload_bytes: int = 100_000_000
-    max_upload_seconds: float = 600  # to send it
+    max_upload_seconds: float = 600  # to send it, and again to read the reply
     max_file_seconds: float = 1_800
     max_file_samples: int = 1_800 * 48_000  # bounds the reply, which is held in memory
     max_files: int = 4  # in progress at once
@@ -41,6 +43,11 @@ class Settings:
                 f"The token is under {MIN_TOKEN_LENGTH} characters. Make one with "
                 "`openssl rand -hex 16`."
             )
+
+    @property
+    def greeting_seconds(self) -> float:
+        """The time allowed for a request's headers, or for each of a stream's first messages."""
+        return min(self.handshake_seconds, self.idle_seconds)
 
     def refusal(self, connection: HTTPConnection) -> str | None:
         """Why this caller may not be served whatever its token, if so."""

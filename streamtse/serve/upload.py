@@ -3,6 +3,7 @@
 import asyncio
 import io
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, suppress
 
 import soundfile
 from starlette.datastructures import UploadFile
@@ -10,25 +11,51 @@ from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from streamtse.audio import AudioFile
 from streamtse.errors import AudioError
 from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
+from streamtse.serve.options import StreamOptions, parse_query
 from streamtse.serve.service import Service
 from streamtse.serve.settings import Settings
 
 FIELDS = ("mixture", "reference")
-USAGE = "Send a multipart form with two files, mixture and reference."
+USAGE = "Send a multipart form with two files, mixture and reference. Options go in the query."
+REPLY_PIECE_BYTES = 65_536
+
+
+class _Reply(Response):
+    """A WAV file that counts against the limit on files until the client has read it."""
+
+    def __init__(self, wav: memoryview, admission: ExitStack, seconds: float) -> None:
+        super().__init__(wav, media_type="audio/wav", headers={"Cache-Control": "no-store"})
+        self._admission, self._seconds = admission, seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._admission, suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds):
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                )
+                # In pieces, or the server would copy all of it into the connection's buffer.
+                for start in range(0, len(self.body), REPLY_PIECE_BYTES):
+                    piece = bytes(self.body[start : start + REPLY_PIECE_BYTES])
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                await send({"type": "http.response.body"})
 
 
 async def extract_upload(service: Service, request: Request) -> Response:
-    with service.admitted("file"):
+    options = parse_query(request.query_params)
+    with ExitStack() as admission:
+        admission.enter_context(service.admitted("file"))
         async with service.until_drained():
             mixture, reference = await _read_form(request, service.settings)
             voice = await service.voice(reference)
-            wav = await _extract(service, request, mixture, voice)
-    return Response(wav, media_type="audio/wav", headers={"Cache-Control": "no-store"})
+            del reference  # it may be most of the upload
+            wav = await _extract(service, request, mixture, voice, options)
+        return _Reply(wav, admission.pop_all(), service.settings.max_upload_seconds)
 
 
 async def _read_form(request: Request, settings: Settings) -> list[bytes]:
@@ -62,23 +89,30 @@ async def _read_form(request: Request, settings: Settings) -> list[bytes]:
         await form.close()
 
 
-async def _extract(service: Service, request: Request, mixture: bytes, voice: Voice) -> memoryview:
+async def _extract(
+    service: Service, request: Request, mixture: bytes, voice: Voice, options: StreamOptions
+) -> memoryview:
     settings, wav = service.settings, io.BytesIO()
-    with AudioFile(io.BytesIO(mixture), label="the mixture") as source:
+    with AudioFile(io.BytesIO(mixture), options.channel, label="the mixture") as source:
         most = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
 
         def check(seconds: float) -> None:
             if seconds > most:
                 raise HTTPException(413, f"The mixture is over {most:.0f} s. Cut it, or stream it.")
 
-        if not source.frames:
-            raise AudioError("The mixture holds no samples. Check how it was recorded or saved.")
-        pieces = service.extractor.extract_pieces(source.pieces(check), voice, source.samplerate)
+        keywords = options.model_dump(exclude={"channel"}, exclude_none=True)
+        pieces = service.extractor.extract_pieces(
+            source.pieces(check), voice, source.samplerate, **keywords
+        )
         with soundfile.SoundFile(wav, "w", source.samplerate, 1, "PCM_16", format="WAV") as output:
             while (piece := await _next_piece(pieces)) is not None:
                 output.write(piece)
                 if await request.is_disconnected():
                     raise ClientDisconnect
+            if not output.frames:
+                raise AudioError(
+                    "The mixture holds no samples. Check how it was recorded or saved."
+                )
     return wav.getbuffer()
 
 
