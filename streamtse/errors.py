@@ -43,3 +43,7 @@ class StreamClosedError(StreamTSEError):
 
 class NotFiniteError(BackendError):
     """The model gave NaN or infinity."""
+
+
+class ReadOnlyError(SettingError, AttributeError):
+    """An assignment to an attribute that is fixed, or that does not exist."""

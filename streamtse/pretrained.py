@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from streamtse.errors import SettingError
+from streamtse.extras import install_command
 
 CAUSE_LENGTH = 160
 
@@ -30,6 +31,9 @@ def loading(what: str, extra: str) -> Iterator[None]:
         yield
     except Exception as error:  # from a hub's client, or from any library under the model
         cause = textwrap.shorten(str(error) or type(error).__name__, CAUSE_LENGTH).rstrip(".")
-        missing = isinstance(error, ImportError)
-        cure = f'Run: pip install ".[{extra}]"' if missing else "Check its name and the network"
+        cure = (
+            f"Run `{install_command(extra)}`"
+            if isinstance(error, ImportError)
+            else "Check its name and the network, and that HF_HOME or the home folder is writable"
+        )
         raise SettingError(f"Cannot load {what} ({cause}). {cure}.") from error

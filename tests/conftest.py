@@ -132,5 +132,12 @@ def volta(bundle):
 
 
 @pytest.fixture
+def all_threads(monkeypatch):
+    """Give even a tiny model all the threads that it asks for, however few cores there are."""
+    monkeypatch.setattr("streamtse.runtime.backends.choice.usable_cores", lambda: 256)
+    monkeypatch.setattr("streamtse.runtime.backends.onnx.MIN_THREADED_BYTES", 0)
+
+
+@pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

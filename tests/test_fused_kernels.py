@@ -1,16 +1,16 @@
 """The CPU's fused kernels, on tiny models. `paper-random`'s own parity test runs them too."""
 
 import io
-import os
+import platform
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import pytest
 import torch
+from forking import needs_fork, run_forking_program
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -49,7 +49,7 @@ KINDS = {
 
 
 @pytest.fixture
-def fused(bundle, monkeypatch):
+def fused(bundle, monkeypatch, all_threads):
     monkeypatch.setattr("streamtse.calibration.plan.MIN_FUSED_WEIGHTS", 0)
 
     def make(kind):
@@ -121,12 +121,10 @@ def test_tokens_do_not_hide_a_nan(fused, kind, stack):
         extractor.extract(MIXTURE[:9_000], VOICE)
 
 
-def test_a_forked_process_gets_helpers_of_its_own(fused, monkeypatch):
-    extractor = Extractor(fused("startse"), threads=2)
-    monkeypatch.setattr(os, "getpid", lambda: -1)
-    before = set(threading.enumerate())
-    extractor.extract(MIXTURE[:3_000], VOICE)
-    assert len(set(threading.enumerate()) - before) == 1
+@needs_fork
+@pytest.mark.parametrize("kind", ["startse", "windows"])
+def test_a_forked_process_gets_helpers_of_its_own(fused, kind):
+    assert "streamtse-kernel_0" in run_forking_program(fused(kind))
 
 
 @pytest.mark.parametrize("frames", [1, 2, 3, 4, 61])
@@ -173,7 +171,7 @@ def test_the_largest_sums_do_not_overflow(wide):
     assert product_error(-torch.ones(2, 8_192), layer, wide) < 1e-3
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the features are x86's")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
 def test_the_product_is_right_with_narrower_vectors_too():
     program = """
 import numba, numpy as np

@@ -143,7 +143,7 @@ def test_ten_thousand_streams_closed_or_abandoned_leave_memory_flat(bundle):
 
 
 @pytest.mark.parametrize("options", [(), FOUR])
-def test_threads_holds_however_many_callers_there_are(bundle, options):
+def test_threads_holds_however_many_callers_there_are(bundle, options, all_threads):
     folder = bundle("tiny-random", 160, "fp32", "--context", 0.32, *options)
     backend, running, most = Extractor(folder, threads=2).backend, set(), []
 
@@ -158,7 +158,7 @@ def test_threads_holds_however_many_callers_there_are(bundle, options):
         outputs = list(
             pool.map(lambda _: extractor.extract(MIXTURE[:20_000], VOICE, top_k=1), range(12))
         )
-    each = backend.sessions["arlm"].get_session_options().intra_op_num_threads
+    each = backend.sessions["arlm"].get().get_session_options().intra_op_num_threads
     assert max(most) * each == 2
     assert max(relative_error(output, outputs[0]) for output in outputs) <= 1e-4
 
@@ -166,7 +166,8 @@ def test_threads_holds_however_many_callers_there_are(bundle, options):
 def test_an_idle_stream_does_no_work(bundle):
     # In a process of its own, where no other test's threads are counted.
     program = """
-import sys, time, numpy, streamtse
+import sys, time, numpy, streamtse.runtime.backends.onnx
+streamtse.runtime.backends.onnx.MIN_THREADED_BYTES = 0
 noise = numpy.random.default_rng(0).normal(0, 0.1, 32000) * numpy.hanning(32000)
 extractor = streamtse.Extractor(sys.argv[1], threads=2)
 stream = extractor.open(extractor.enroll(noise))

@@ -2,9 +2,9 @@
 
 import dataclasses
 import platform
-import resource
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,8 +93,7 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
     count = method.count(offline=not manifest.chunk_ms)
     runtime = method.time(backend)
     # Read before PyTorch is imported, so that it is the runtime's own.
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_bytes *= 1 if sys.platform == "darwin" else 1024
+    peak_mb = _peak_memory_mb()
     card = backend.device if isinstance(backend, CudaBackend) else None
     baselines, floors = {}, None
     if method.baseline:
@@ -109,8 +108,22 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
         baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, method)
     return Benchmark(
         manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
-        count, method.paced, _hardware(card), peak_bytes / 1e6, runtime, baselines, floors,
+        count, method.paced, _hardware(card), peak_mb, runtime, baselines, floors,
     )  # fmt: skip
+
+
+def _peak_memory_mb() -> float | None:
+    """Return this process's peak resident memory, or None on Windows without psutil."""
+    with suppress(ImportError):
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    with suppress(ImportError, AttributeError):
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset / 1e6
+    return None
 
 
 def _time_fp32(model: str, like: Manifest, method: Method) -> Timing:

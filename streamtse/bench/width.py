@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def run_process(*command: Any) -> Run:
                 output = process.communicate(timeout=POLL_SECONDS)[0]
                 break
             except subprocess.TimeoutExpired:
-                peak = max(peak, process.memory_info().rss)
+                with suppress(psutil.NoSuchProcess):  # only Linux answers for an ended child
+                    peak = max(peak, process.memory_info().rss)
     if process.returncode:
         raise BackendError("A command that was being timed failed. Its own error is above.")
     return Run(time.perf_counter() - began, peak / 1e6, output)

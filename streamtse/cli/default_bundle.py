@@ -3,13 +3,14 @@
 import hashlib
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import click
-import platformdirs
 from filelock import FileLock
 
 import streamtse
+from streamtse.cache import user_cache, writable_cache
 from streamtse.errors import BundleError
 from streamtse.export.target import Target, choose_target
 from streamtse.files import sha256
@@ -30,9 +31,14 @@ def bundle_or_default(
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
     target = choose_target(None, gpu, None, max_streams)
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
-    cache = platformdirs.user_cache_path("streamtse", ensure_exists=True)
     name = f"{label}-{chunk_ms or 'offline'}x{target.slots}-{target.backend}-{target.gpu or 'cpu'}"
-    folder = cache / f"{name}-{_fingerprint()}"
+    version = f"{name}-{_fingerprint()}"
+    # First with no lock, as a container's image may hold the bundle in a read-only cache.
+    with suppress(BundleError, OSError):
+        if cache := user_cache():
+            return load_backend(cache / version, device, threads)
+    cache = writable_cache()
+    folder = cache / version
     with FileLock(cache / f"{name}.lock"):
         try:
             return load_backend(folder, device, threads)

@@ -1,10 +1,11 @@
 """Fetches LauraTSE and its codec from Hugging Face."""
 
+import os
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
+from streamtse.cache import user_cache, writable_cache
 from streamtse.errors import CheckpointError
 
 MODEL_REPOSITORY = "Beilong/LauraTSE"
@@ -34,8 +35,10 @@ def download(role: str) -> Path:
             return Path(hub.hf_hub_download(repository, names[0]))
     except Exception as error:  # from the client, or from the HTTP library under it
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        on_disk = isinstance(error, OSError) and error.filename
+        check = "Set HF_HOME to a writable folder" if on_disk else "Check the network"
         raise CheckpointError(
-            f"Cannot download from {repository} ({cause}). Check the network, or {cure}."
+            f"Cannot download from {repository} ({cause}). {check}, or {cure}."
         ) from error
     found = f"several {endings[0]} files ({', '.join(names)})" if names else f"no {endings[0]} file"
     raise CheckpointError(f"{repository} lists {found}. Choose one, and {cure}.")
@@ -46,7 +49,10 @@ def released_lauratse() -> Path:
     from streamtse.model.checkpoint import save_checkpoint
     from streamtse.model.upstream import UpstreamFiles, import_lauratse
 
-    path = platformdirs.user_cache_path("streamtse", ensure_exists=True) / "lauratse.safetensors"
+    name = "lauratse.safetensors"
+    if (cache := user_cache()) and os.access(cache / name, os.R_OK):
+        return cache / name  # with no lock, as a container's image may hold it read-only
+    path = writable_cache() / name
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             save_checkpoint(import_lauratse(UpstreamFiles(*map(download, SOURCES))), path)

@@ -5,15 +5,25 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, Self
 
+from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.packets import Audio
 from streamtse.runtime.stream import Stream
 
 
-class AsyncStream:
+class AsyncStream(CheckedAttributes):
     """Made by `Extractor.open_async`. Settings and measures are those of its `stream`."""
 
+    _how_to_change = (
+        "Set bypass and max_attenuation_db on its `stream`. For another voice or format, open "
+        "another stream."
+    )
+
     def __init__(self, stream: Stream, threads: Executor) -> None:
-        self.stream, self._threads, self._in_order = stream, threads, asyncio.Lock()
+        self._stream, self._threads, self._in_order = stream, threads, asyncio.Lock()
+
+    @property
+    def stream(self) -> Stream:
+        return self._stream
 
     async def push(self, packet: Audio) -> Any:
         async with self._in_order:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -13,10 +12,12 @@ import numpy as np
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, SettingError, VoiceError
+from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.backends.choice import load_backend
 from streamtse.runtime.chunk_loop import ChunkLoop, starting_state
 from streamtse.runtime.chunker import Chunker
+from streamtse.runtime.forking import ThreadPool
 from streamtse.runtime.manifest import check_max_streams
 from streamtse.runtime.packets import Audio, Packets, Pcm
 from streamtse.runtime.passages import SPEAKERS
@@ -34,8 +35,10 @@ if TYPE_CHECKING:
 DEFAULT_MAX_STREAMS = 1_024
 
 
-class Extractor:
+class Extractor(CheckedAttributes):
     """Extracts one person's voice from a mixture. Threads may share it."""
+
+    _how_to_change = "Give the option to a new Extractor, or to `open`."
 
     def __init__(
         self, bundle: str | os.PathLike[str], device: str = "auto", threads: int | None = None,
@@ -52,14 +55,11 @@ class Extractor:
         return extractor
 
     def _adopt(self, backend: Backend, max_streams: int | None) -> None:
-        self.backend, manifest = backend, backend.manifest
-        self.chunk_ms, self.delay_samples = manifest.chunk_ms, manifest.delay_samples
-        self.max_streams = (
-            check_max_streams(max_streams) or manifest.max_streams or DEFAULT_MAX_STREAMS
-        )
-        self._scheduler = Scheduler(backend, self.max_streams)
+        self._backend, manifest = backend, backend.manifest
+        limit = check_max_streams(max_streams) or manifest.max_streams or DEFAULT_MAX_STREAMS
+        self._scheduler = Scheduler(backend, limit)
         # For asyncio. A stream waits for its turn in a thread, and they start only as needed.
-        self._threads = ThreadPoolExecutor(self.max_streams + 1, "streamtse")
+        self._threads = ThreadPool(self.max_streams + 1, "streamtse")
         self._speaker = SPEAKERS.get(manifest.config["family"])  # None for StarTSE
         self._starts: WeakKeyDictionary[Voice, dict[str, Array]] = WeakKeyDictionary()
         if manifest.untrained:
@@ -68,6 +68,24 @@ class Extractor:
                 "will be noise. Train it first, or export --model lauratse.",
                 stacklevel=3,
             )
+
+    @property
+    def backend(self) -> Backend:
+        return self._backend
+
+    @property
+    def chunk_ms(self) -> int | None:
+        """The length of a chunk, or None for an offline bundle."""
+        return self._backend.manifest.chunk_ms
+
+    @property
+    def delay_samples(self) -> int:
+        """The 16 kHz samples that are held back after each chunk."""
+        return self._backend.manifest.delay_samples
+
+    @property
+    def max_streams(self) -> int:
+        return self._scheduler.max_streams
 
     @property
     def open_streams(self) -> int:

@@ -14,6 +14,7 @@ from typing import Any
 
 from streamtse.errors import CapacityError
 from streamtse.runtime.backends.base import Backend, Workspace
+from streamtse.runtime.forking import repair_after_fork
 
 
 @dataclass(eq=False)
@@ -42,6 +43,12 @@ class Scheduler:
         # Finalisers add to this at any moment, even under our locks, so it needs none.
         self._free = set(range(max_streams))
         self._workspaces: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        repair_after_fork(self)
+
+    def _after_fork(self) -> None:
+        # The threads that held these locks and turns do not exist in the child.
+        self._lock, self._opening = threading.Lock(), threading.Lock()
+        self._waiting, self._leaders = [], []
 
     @property
     def open_streams(self) -> int:

@@ -10,7 +10,9 @@ import numpy as np
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError, StreamClosedError
+from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.blend import Blend
+from streamtse.runtime.forking import repair_after_fork
 from streamtse.runtime.packets import Audio, Packets
 from streamtse.runtime.resampling import Resampler, most_held_seconds
 from streamtse.runtime.samples import NOTHING, Samples, check_rate
@@ -30,9 +32,19 @@ class Cutter(Protocol):
     def close(self) -> None: ...
 
 
-class Stream:
+def check_attenuation(decibels: float) -> float:
+    if not (isinstance(decibels, Real) and float(decibels) >= 0):
+        raise SettingError(f"max_attenuation_db is {decibels!r}. Give 0 or more, or math.inf.")
+    return float(decibels)
+
+
+class Stream(CheckedAttributes):
     """One live extraction, made by `Extractor.open`."""
 
+    _how_to_change = (
+        "Only bypass and max_attenuation_db can change. For another voice or format, open "
+        "another stream."
+    )
     _max_attenuation_db: float
 
     def __init__(
@@ -40,16 +52,41 @@ class Stream:
         max_attenuation_db: float = math.inf,
     ) -> None:  # fmt: skip
         check_rate(sample_rate)
-        self.sample_rate, self.bypass = sample_rate, False
+        self._sample_rate, self._bypass = sample_rate, False
         self.max_attenuation_db = max_attenuation_db
-        # How much of each chunk was the target, from 0 to 1: the latest, and the last call's.
-        self.activity = 0.0
-        self.activities: list[float] = []
+        self._activity = 0.0
+        self._activities: list[float] = []
         self._model_delay, self._packets, self._lock = model_delay, packets, threading.RLock()
         self._to_model = Resampler(sample_rate, SAMPLE_RATE)
         self._from_model = Resampler(SAMPLE_RATE, sample_rate)
         self._blend = Blend(sample_rate)
         self._cutter: Cutter | None = begin()  # last, so that a refused setting takes no slot
+        repair_after_fork(self)
+
+    @property
+    def sample_rate(self) -> int:
+        return self._sample_rate
+
+    @property
+    def activity(self) -> float:
+        """The share of the latest chunk's power that was kept, from 0 to 1."""
+        return self._activity
+
+    @property
+    def activities(self) -> list[float]:
+        """The activity of each chunk that the last `push` or `flush` finished."""
+        return self._activities
+
+    @property
+    def bypass(self) -> bool:
+        """Whether the input is returned as it came, with the same delay."""
+        return self._bypass
+
+    @bypass.setter
+    def bypass(self, enabled: bool) -> None:
+        if not (isinstance(enabled, Real | np.bool_) and enabled in (0, 1)):
+            raise SettingError(f"bypass is {enabled!r}. Give True or False.")
+        self._bypass = bool(enabled)
 
     @property
     def delay_seconds(self) -> float:
@@ -64,9 +101,7 @@ class Stream:
 
     @max_attenuation_db.setter
     def max_attenuation_db(self, decibels: float) -> None:
-        if not (isinstance(decibels, Real) and float(decibels) >= 0):
-            raise SettingError(f"max_attenuation_db is {decibels!r}. Give 0 or more, or math.inf.")
-        self._max_attenuation_db = float(decibels)
+        self._max_attenuation_db = check_attenuation(decibels)
 
     def push(self, packet: Audio) -> Any:
         """Return the output that is ready, which may be empty, in the packet's own form."""
@@ -94,6 +129,13 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _after_fork(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:  # a thread of the parent was part of the way through a chunk
+            self._lock = threading.RLock()
+            self.close()
+
     def _open_cutter(self) -> Cutter:
         if self._cutter is None:
             raise StreamClosedError(
@@ -108,15 +150,16 @@ class Stream:
         return self._to_model(samples)
 
     def _run(self, samples: Samples) -> Any:
-        cutter = self._open_cutter()
-        try:
-            return self._emit(cutter, self._from_model(cutter.feed(samples)))
-        except BaseException:
-            self.close()  # its state is now part of the way through a chunk
-            raise
+        with self._lock:
+            cutter = self._open_cutter()
+            try:
+                return self._emit(cutter, self._from_model(cutter.feed(samples)))
+            except BaseException:
+                self.close()  # its state is now part of the way through a chunk
+                raise
 
     def _emit(self, cutter: Cutter, wet: Samples) -> Any:
-        self.activities, cutter.activities = cutter.activities, []
-        self.activity = self.activities[-1] if self.activities else self.activity
+        self._activities, cutter.activities = cutter.activities, []
+        self._activity = self._activities[-1] if self._activities else self._activity
         share = 1.0 if self.bypass else 10 ** (-self._max_attenuation_db / 20)
         return self._packets.write(self._blend(wet, share))

@@ -5,22 +5,29 @@ import math
 from pipecat.audio.filters.base_audio_filter import BaseAudioFilter
 from pipecat.frames.frames import FilterControlFrame, FilterEnableFrame, FilterUpdateSettingsFrame
 
-from streamtse.errors import StreamClosedError
+from streamtse.errors import SettingError, StreamClosedError
 from streamtse.runtime.async_stream import AsyncStream
+from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.stream import check_attenuation
 from streamtse.runtime.voice import Voice
 
 SAMPLE_BYTES = 2
 
 
-class TargetSpeakerFilter(BaseAudioFilter):
+class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
     """Keeps one voice in mono audio. Each frame comes back as long as it was, a fixed time late."""
+
+    _how_to_change = (
+        "Send a FilterEnableFrame or a FilterUpdateSettingsFrame. For another voice, make another "
+        "filter."
+    )
 
     def __init__(
         self, extractor: Extractor, voice: Voice, max_attenuation_db: float = math.inf
     ) -> None:
         self._extractor, self._voice = extractor, voice
-        self._max_attenuation_db, self._enabled = max_attenuation_db, True
+        self._max_attenuation_db, self._enabled = check_attenuation(max_attenuation_db), True
         self._live: AsyncStream | None = None
         self._ready, self._interrupted = bytearray(), False
 
@@ -38,10 +45,14 @@ class TargetSpeakerFilter(BaseAudioFilter):
     async def process_frame(self, frame: FilterControlFrame) -> None:
         if isinstance(frame, FilterEnableFrame):
             self._enabled = frame.enable
-        elif isinstance(frame, FilterUpdateSettingsFrame) and self._live:
+        elif isinstance(frame, FilterUpdateSettingsFrame):
+            if unknown := frame.settings.keys() - {"max_attenuation_db"}:
+                raise SettingError(
+                    f"This filter has no setting {min(unknown)!r}. Its only one is "
+                    "max_attenuation_db."
+                )
             limit = frame.settings.get("max_attenuation_db", self._max_attenuation_db)
-            self._live.stream.max_attenuation_db = math.inf if limit is None else limit
-            self._max_attenuation_db = self._live.stream.max_attenuation_db
+            self._max_attenuation_db = check_attenuation(math.inf if limit is None else limit)
         self._configure()
 
     async def filter(self, audio: bytes) -> bytes:

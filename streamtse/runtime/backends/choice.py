@@ -1,11 +1,11 @@
 """Choosing and loading the backend for a bundle."""
 
 import importlib.util
-import os
 import re
 from pathlib import Path
 
 from streamtse.errors import BackendError, SettingError
+from streamtse.extras import install_command
 from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.manifest import read_manifest
 
@@ -14,20 +14,25 @@ MAX_DEFAULT_THREADS = 4
 MAX_THREADS = 256
 
 
+def usable_cores() -> int:
+    """Count the cores that this process may use, given its affinity and container's CPU quota."""
+    from joblib import cpu_count  # type: ignore[import-untyped]  # slow to import
+
+    return cpu_count()
+
+
 def thread_count(threads: int | None) -> int:
-    if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_DEFAULT_THREADS)
+    """Return how many threads to run. More than there are cores would only wait for each other."""
+    threads = MAX_DEFAULT_THREADS if threads is None else threads
     if threads not in range(1, MAX_THREADS + 1):
         raise SettingError(f"threads is {threads!r}. Choose 1 to {MAX_THREADS}.")
-    return threads
+    return 1 if threads == 1 else min(threads, usable_cores())
 
 
 def require_onnxruntime() -> None:
     if not importlib.util.find_spec("onnxruntime"):
         raise BackendError(
-            "Running graphs on the CPU needs onnxruntime. In streamtse's folder, run: "
-            'pip install ".[cpu]".'
+            f"Running graphs on the CPU needs onnxruntime. Run: {install_command('cpu')}"
         )
 
 

@@ -9,26 +9,17 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from streamtse.errors import BackendError
+from streamtse.errors import BundleError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.backends.pieces import Pieces
-from streamtse.runtime.manifest import Manifest
+from streamtse.runtime.backends.session import Session, open_session, run_session
+from streamtse.runtime.forking import repair_after_fork
+from streamtse.runtime.manifest import MANIFEST, Manifest
 
-
-def open_session(
-    folder: Path, graph: str, options: ort.SessionOptions, provider: Any
-) -> ort.InferenceSession:
-    options.log_severity_level = 4  # failures arrive as exceptions
-    try:
-        return ort.InferenceSession(
-            folder / f"{graph}.onnx", options, [provider], enable_fallback=False
-        )
-    except Exception as error:  # its exceptions have no base class of their own
-        raise BackendError(
-            f"ONNX Runtime {ort.__version__} cannot load {graph}.onnx "
-            f"({' '.join(str(error).split())}). Check its installation, or rerun `export-engines`."
-        ) from error
+# A smaller model's operators take microseconds. Sharing them among threads gains little on idle
+# cores, and on busy ones each operator waits for a thread that has lost its core.
+MIN_THREADED_BYTES = 16_000_000
 
 
 class OnnxBackend:
@@ -36,20 +27,24 @@ class OnnxBackend:
 
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self.manifest = manifest
-        self.description = f"ONNX Runtime {ort.__version__} {on_the_cpu(threads)}"
+        self._folder, self._loaded = folder.resolve(), _manifest_bytes(folder)
         # One stream is quickest with all threads on its chunk, and many with one on each.
         self.workers = threads if (manifest.max_streams or 1) > 1 else 1
+        size = sum(file["bytes"] for file in manifest.files.values())
+        if size < MIN_THREADED_BYTES and not manifest.fused:
+            threads = self.workers
+        self.description = f"ONNX Runtime {ort.__version__} {on_the_cpu(threads)}"
         graphs = [*manifest.graphs, *manifest.batched.values()]
         self.pieces, threads = None, threads // self.workers
         if fused := manifest.fused:
             # A chunk's pieces are too small to wake a second thread for.
-            load = partial(self._load, folder, threads=threads if manifest.sizes else 1)
+            load = partial(self._load, threads=threads if manifest.sizes else 1)
             self.pieces = Pieces(folder, fused, threads, load)
             self.description += ", with fused kernels"
             graphs = [name for name in graphs if name not in fused.pieces]
-        self.sessions = {name: self._load(folder, name, threads) for name in graphs}
+        self.sessions = {name: self._load(name, threads) for name in graphs}
 
-    def _load(self, folder: Path, graph: str, threads: int) -> ort.InferenceSession:
+    def _load(self, graph: str, threads: int) -> Session:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         # Each session has a thread pool, which must not spin while another session works. ONNX
@@ -61,10 +56,24 @@ class OnnxBackend:
         # a graph of fixed shape takes one planned block from the heap, which all sessions share.
         options.enable_cpu_mem_arena = bool(self.manifest.sizes)
         options.enable_mem_pattern = not self.manifest.sizes
-        return open_session(folder, graph, options, "CPUExecutionProvider")
+        load = partial(open_session, self._folder, graph, options, "CPUExecutionProvider")
+        return Session(load(), partial(_reload, load, self._folder, self._loaded))
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":
         return OnnxWorkspace(self, graphs)
+
+
+def _manifest_bytes(folder: Path) -> bytes | None:
+    return (folder / MANIFEST).read_bytes() if (folder / MANIFEST).is_file() else None
+
+
+def _reload(load: Callable[[], Any], folder: Path, loaded: bytes | None) -> ort.InferenceSession:
+    if _manifest_bytes(folder) != loaded:
+        raise BundleError(
+            f"A forked process must read {folder} again, but it has been replaced or removed. "
+            "Make a new Extractor."
+        )
+    return load()
 
 
 class OnnxWorkspace:
@@ -78,6 +87,10 @@ class OnnxWorkspace:
         self._arrays = self._arena.views(self._memory, self._sizes)
         self._bound: dict[tuple[str, range], Callable[[], None]] = {}
         self._used: set[int] = set()
+        repair_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._bound.clear()  # these are bound to the parent's sessions
 
     def resize(self, **sizes: int) -> None:
         if not sizes.items() <= self._sizes.items():
@@ -123,7 +136,7 @@ class OnnxWorkspace:
         part, pieces = self._part(graph, slots), self._backend.pieces
         if pieces and graph in pieces.graphs:
             return partial(pieces.run, graph, spec, part)
-        session = self._backend.sessions[twins.get(graph, graph)]
+        session = self._backend.sessions[twins.get(graph, graph)].get()
         binding = session.io_binding()
         for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
             x = part[spec.in_place.get(name, name)]
@@ -132,7 +145,7 @@ class OnnxWorkspace:
         copies = [(part[state], part[new]) for new, state in spec.updates.items()]
 
         def run() -> None:
-            session.run_with_iobinding(binding)
+            run_session(session.run_with_iobinding, binding)
             for state, new in copies:
                 state[...] = new
 

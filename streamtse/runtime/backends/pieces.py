@@ -2,18 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.base import Array
+from streamtse.runtime.backends.session import Session, run_session
 from streamtse.runtime.manifest import Fused, GraphSpec
+
+
+def _ports(session: Session) -> list[list[str]]:
+    """Return the names of a session's inputs, and those of its outputs."""
+    sides = session.get().get_inputs(), session.get().get_outputs()
+    return [[port.name for port in side] for side in sides]
 
 
 class Pieces:
     def __init__(
-        self, folder: Path, fused: Fused, threads: int, load: Callable[[str], Any]
+        self, folder: Path, fused: Fused, threads: int, load: Callable[[str], Session]
     ) -> None:
         try:
             from streamtse.runtime.fused.runner import Kernels
@@ -24,10 +30,7 @@ class Pieces:
         self.kernels, self.graphs = Kernels(folder, fused, threads), fused.pieces
         names = (x["graph"] for pieces in self.graphs.values() for x in pieces if "graph" in x)
         self._sessions = {name: load(name) for name in names}
-        self._ports = {
-            name: [[x.name for x in side] for side in (session.get_inputs(), session.get_outputs())]
-            for name, session in self._sessions.items()
-        }
+        self._ports = {name: _ports(session) for name, session in self._sessions.items()}
 
     def decodes(self, graph: str) -> bool:
         return graph in self.graphs and self.graphs[graph][-1].get("kernel") == "decode"
@@ -59,5 +62,6 @@ class Pieces:
 
     def _run_onnx(self, name: str, values: Mapping[str, Array]) -> dict[str, Array]:
         inputs, outputs = self._ports[name]
-        results = self._sessions[name].run(outputs, {key: values[key] for key in inputs})
+        feed = {key: values[key] for key in inputs}
+        results = run_session(self._sessions[name].get().run, outputs, feed)
         return dict(zip(outputs, results, strict=True))

@@ -46,6 +46,7 @@ class CudaBackend:
         self.description = f"{library} on {device.name}, {replay}"
 
     def workspace(self, graphs: list[str]) -> Workspace:
+        Device.check_process()  # before the lock, which a thread of the parent may have held
         with self._lock:
             idle = self._idle[frozenset(graphs)]
             while len(idle) > MAX_IDLE_WORKSPACES:
@@ -82,5 +83,5 @@ class _Lease:
 
 
 def _close_all(opened: list[Resources]) -> None:
-    while opened:
+    while opened and not Device.inherited():
         opened.pop().close()

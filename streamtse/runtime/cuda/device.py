@@ -2,13 +2,15 @@
 
 import ctypes
 import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from streamtse.errors import BackendError
+from streamtse.extras import install_command
 from streamtse.runtime.backends.base import Array
 
 NON_BLOCKING_STREAM = 1
@@ -17,13 +19,16 @@ NON_BLOCKING_STREAM = 1
 class Device:
     """One GPU, used in its primary context: the one that PyTorch and CUDA's runtime use too."""
 
+    _process: ClassVar[int | None] = None  # the one that initialised the driver
+
     def __init__(self, index: int) -> None:
+        self.check_process()
         self.index = index
         try:
             self.driver = importlib.import_module("cuda.bindings.driver")
         except ImportError as error:
             raise BackendError(
-                'A GPU needs cuda-bindings. In streamtse\'s folder, run: pip install ".[gpu]".'
+                f"A GPU needs cuda-bindings. Run: {install_command('gpu')}"
             ) from error
         try:
             self.call("cuInit", 0)
@@ -32,6 +37,7 @@ class Device:
             raise BackendError(
                 "No NVIDIA driver or GPU was found. Check that `nvidia-smi` lists a card."
             ) from error
+        Device._process = os.getpid()
         if index >= count:
             raise BackendError(f"There is no GPU cuda:{index}. Choose one below cuda:{count}.")
         self.handle = self.call("cuDeviceGet", index)
@@ -43,7 +49,21 @@ class Device:
         attribute = getattr(self.driver.CUdevice_attribute, name)
         return self.call("cuDeviceGetAttribute", attribute, self.handle)
 
+    @classmethod
+    def inherited(cls) -> bool:
+        """Whether this process was forked from one that had initialised the driver."""
+        return cls._process not in (None, os.getpid())
+
+    @classmethod
+    def check_process(cls) -> None:
+        if cls.inherited():
+            raise BackendError(
+                "CUDA cannot be used in a process that was forked after it started. Make the "
+                "Extractor in each worker (with gunicorn, leave out --preload)."
+            )
+
     def call(self, function: str, *arguments: Any) -> Any:
+        self.check_process()
         status, *values = getattr(self.driver, function)(*arguments)
         if status != self.driver.CUresult.CUDA_SUCCESS:
             raise BackendError(

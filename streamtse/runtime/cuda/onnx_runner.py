@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from streamtse.errors import BackendError
+from streamtse.extras import install_command
 from streamtse.runtime.cuda.device import Resources
 from streamtse.runtime.cuda.workspace import Bound, Runner
 from streamtse.runtime.manifest import Manifest
@@ -28,12 +29,12 @@ def load_sessions(
 ) -> tuple[str, dict[str, Runner]]:
     if not has_cuda_provider():
         raise BackendError(
-            "This bundle needs onnxruntime-gpu. Uninstall onnxruntime; then, in streamtse's "
-            'folder, run: pip install ".[onnx-gpu]".'
+            "This bundle needs onnxruntime-gpu. Uninstall onnxruntime; then run: "
+            + install_command("onnx-gpu")
         )
     import onnxruntime as ort
 
-    from streamtse.runtime.backends.onnx import open_session
+    from streamtse.runtime.backends.session import open_session
 
     ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
     runners: dict[str, Runner] = {}
@@ -53,6 +54,8 @@ class SessionRunner:
         self._inputs = manifest.graphs[graph].inputs
 
     def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
+        from streamtse.runtime.backends.session import run_session
+
         session, binding = self._session, self._session.io_binding()
 
         def reshape(shapes: dict[str, list[int]]) -> None:
@@ -64,7 +67,7 @@ class SessionRunner:
         def launch(stream: int) -> None:
             # A session has a stream of its own, and waits for it before it returns.
             resources.wait()
-            session.run_with_iobinding(binding)
+            run_session(session.run_with_iobinding, binding)
 
         reshape({name: spec.shape for name, spec in self._tensors.items()})
         return Bound(launch, lambda: False, reshape=reshape)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from streamtse.errors import BackendError
+from streamtse.extras import install_command
 
 STANDARD, RTX = TENSORRT_MODULES = ("tensorrt", "tensorrt_rtx")
 EXTRAS = {STANDARD: "tensorrt", RTX: "gpu"}
@@ -17,8 +18,7 @@ def import_tensorrt(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise BackendError(
-            f"This needs {module} ({error}). In streamtse's folder, run: "
-            f'pip install ".[{EXTRAS.get(module, "gpu")}]".'
+            f"This needs {module} ({error}). Run `{install_command(EXTRAS.get(module, 'gpu'))}`."
         ) from error
 
 

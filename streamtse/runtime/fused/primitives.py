@@ -5,7 +5,6 @@ Pointers, because loops over them compile quickly and vectorise, which loops ove
 
 import hashlib
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from numba.core.types.misc import CPointer
 from numba.extending import intrinsic, register_jitable
 
 from streamtse.errors import BackendError
+from streamtse.runtime.fused.caching import enable_caching
 
 Pointer = Any
 OPTIONS = {
@@ -39,8 +39,7 @@ def kernel(function: Any) -> Any:
     # Numba's cache watches only a function's own file, and not those of what it calls.
     function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:12]
     compiled = numba.njit(function, nogil=True, **OPTIONS)
-    with suppress(RuntimeError):  # with nowhere to write, each process compiles for itself
-        compiled.enable_caching()
+    enable_caching(compiled)
     return compiled
 
 

@@ -4,15 +4,14 @@ Each runs the whole kernel, which is a row of phases, and does the tasks whose t
 So any number of threads, arriving at any time, give the same result.
 """
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamtse.runtime.backends.base import Array
+from streamtse.runtime.forking import ThreadPool
 from streamtse.runtime.fused.primitives import Pointer, at, atomic, give_way, inner, view
 
 LINE = 16  # counters are this far apart, so that none shares a cache line
@@ -68,7 +67,7 @@ def takes_task(me: Member, count: int) -> bool:
 class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process, as a fork has no threads
+        self._pool = ThreadPool(max(threads - 1, 1), "streamtse-kernel")
         self._spare: list[Array] = []  # fresh memory would cost a fault for each page
 
     def run(self, kernel: Callable[..., None], shared: int, own: int, *arguments: Any) -> None:
@@ -83,15 +82,10 @@ class Team:
         try:
             with suppress(RuntimeError):  # once Python is exiting, this thread does it all
                 for call in others:
-                    self._pool().submit(kernel, *call)
+                    self._pool.submit(kernel, *call)
         finally:  # even after Ctrl-C, as helpers must not go on in memory that is then freed
             kernel(*first)
         self._spare.append(scratch)
-
-    def _pool(self) -> ThreadPoolExecutor:
-        if (process := os.getpid()) not in self._pools:
-            self._pools[process] = ThreadPoolExecutor(self.threads - 1, "streamtse-kernel")
-        return self._pools[process]
 
     def _scratch(self, size: int) -> Array:
         with suppress(IndexError):
