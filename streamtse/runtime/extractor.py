@@ -44,7 +44,7 @@ class Extractor(CheckedAttributes):
         self, bundle: str | os.PathLike[str], device: str = "auto", threads: int | None = None,
         max_streams: int | None = None,
     ) -> None:  # fmt: skip
-        """Load a folder made by `export-engines`. `threads` defaults to the cores, at most 4."""
+        """Load a bundle. `threads` defaults to 4, and is capped at the usable cores."""
         self._adopt(load_backend(Path(bundle), device, threads), max_streams)
 
     @classmethod

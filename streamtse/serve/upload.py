@@ -93,7 +93,9 @@ async def _extract(
     service: Service, request: Request, mixture: bytes, voice: Voice, options: StreamOptions
 ) -> memoryview:
     settings, wav = service.settings, io.BytesIO()
-    with AudioFile(io.BytesIO(mixture), options.channel, label="the mixture") as source:
+    # Opening a file may search much of it, which must not hold up live streams.
+    source = await asyncio.to_thread(AudioFile, io.BytesIO(mixture), options.channel, "the mixture")
+    with source:
         most = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
 
         def check(seconds: float) -> None:

@@ -50,6 +50,8 @@ class OnnxBackend:
         # Each session has a thread pool, which must not spin while another session works. ONNX
         # Runtime's one global pool is no way out: it would bind the host program's sessions too.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Long enough to bridge two operators. Longer, and it takes a busy core from the caller.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
         # TensorRT's Q/DQ pairs are to be run as written, not rewritten for the CPU.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # An arena keeps each session's peak for ever. Only passages' large tensors earn that back;
