@@ -4,7 +4,6 @@ import os
 import sys
 from functools import partial
 
-import onnxruntime
 import pytest
 import torch
 from filelock import FileLock
@@ -109,6 +108,7 @@ def simulated(monkeypatch):
 
 @pytest.fixture
 def simulated_onnx_gpu(simulated, monkeypatch):
+    import onnxruntime  # only after streamtse, which turns its telemetry off
     from simulated.libraries import CudaSession
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
@@ -129,6 +129,13 @@ def volta(bundle):
     """Opset-20 graphs, as both the V100 and ONNX Runtime's CUDA provider use."""
     options = ("--context", 0.32, "--backend", "onnx", "--gpu", "sm70")
     return bundle("tiny-random", 160, "fp16", *options, codec="envelope")
+
+
+@pytest.fixture
+def all_threads(monkeypatch):
+    """Give even a tiny model all the threads that it asks for, however few cores there are."""
+    monkeypatch.setattr("streamtse.runtime.backends.choice.usable_cores", lambda: 256)
+    monkeypatch.setattr("streamtse.runtime.backends.onnx.MIN_THREADED_BYTES", 0)
 
 
 @pytest.fixture
