@@ -1,7 +1,7 @@
 """Extracts from one file into another, in memory that does not grow with its length."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from streamtse.audio import AudioFile, audio_writer, read_model_rate
+from streamtse.batch.muting import warn_if_muted
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
 from streamtse.files import check_outputs
@@ -58,8 +59,16 @@ class FileExtractor:
                     return
                 seconds = source.seconds and math.ceil(source.seconds)
                 pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
-                for piece in extractor.extract_pieces(pieces, voice, rate, **options.for_streams()):
+                for piece in self.extract(pieces, voice, rate, str(mixture)):
                     write(piece)
+
+    def extract(
+        self, blocks: Iterable[Samples], voice: Voice, sample_rate: int, name: str
+    ) -> Iterator[Samples]:
+        """Yield the voice in a recording's blocks. `name` is the recording's, for warnings."""
+        options = self.options.for_streams()
+        run = partial(self.load().extract_pieces, voice=voice, sample_rate=sample_rate, **options)
+        return warn_if_muted(run, blocks, sample_rate, name)
 
 
 def _whole(extractor: Extractor, role: str, path: Path) -> Samples:

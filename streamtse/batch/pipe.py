@@ -45,7 +45,8 @@ def extract_piped(
             write = opened.enter_context(audio_writer(output, rate))
         elif sys.stdout.isatty():
             raise SettingError("Standard output is a terminal. Pipe it on, or name a file with -o.")
-        for piece in files.load().extract_pieces(pieces, voice, rate, **options.for_streams()):
+        name = "the input" if mixture == STANDARD else str(mixture)
+        for piece in files.extract(pieces, voice, rate, name):
             write(piece)
 
 

@@ -9,6 +9,7 @@ import click
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
 from streamtse.cli.command import Command, check_cut, device_option, json_option, threads_option
 from streamtse.errors import SettingError
+from streamtse.extras import install_command
 from streamtse.files import check_outputs, save_json
 from streamtse.runtime.manifest import read_manifest
 
@@ -74,7 +75,7 @@ def bench_rtf(
         )
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
-            'The baseline needs torch. Add --no-baseline, or pip install "streamtse[export]".'
+            f"The baseline needs torch. Add --no-baseline, or run: {install_command('export')}"
         )
     for chunk_ms in sizes:
         Chunking(chunk_ms, MAX_CONTEXT_SECONDS)

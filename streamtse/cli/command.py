@@ -11,11 +11,12 @@ from typing import Any
 import click
 
 from streamtse.errors import SettingError, StreamTSEError
+from streamtse.extras import install_command
 
 EXTRAS = {
     "onnxruntime": "cpu",
     "transformers": "gentse",
-    **dict.fromkeys(["torch", "onnx_ir", "safetensors"], "export"),
+    **dict.fromkeys(["torch", "onnx_ir", "onnxscript", "safetensors"], "export"),
     **dict.fromkeys(["huggingface_hub", "yaml"], "export"),
     **dict.fromkeys(["fast_bss_eval", "matplotlib", "psutil", "scipy"], "eval"),
     **dict.fromkeys(["accelerate", "tensorboard"], "train"),
@@ -55,11 +56,10 @@ class Command(click.Command):
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise
-            extra = (
-                "train" if (self.name, error.name) == ("train", "pydantic") else EXTRAS[error.name]
-            )
+            for_training = self.name == "train" and error.name in ("pydantic", "scipy")
+            extra = "train" if for_training else EXTRAS[error.name]
             raise click.ClickException(
-                f'This needs {error.name}. Run: pip install "streamtse[{extra}]"'
+                f"This needs {error.name}. Run: {install_command(extra)}"
             ) from error
 
 

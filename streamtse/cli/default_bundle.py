@@ -65,6 +65,7 @@ def _fingerprint() -> str:
     """Changes with the weights and with any code that shapes a bundle."""
     package, digest = Path(streamtse.__file__).parent, hashlib.sha256()
     for folder in ("data", "model", "export", "calibration", "kernels", "runtime/fused"):
-        for path in sorted((package / folder).glob("*.*")):
-            digest.update(path.read_bytes())
+        for path in sorted((package / folder).rglob("*.*")):
+            if path.parent.name != "__pycache__":
+                digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

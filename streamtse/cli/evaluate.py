@@ -14,7 +14,7 @@ from streamtse.cli.command import (
     threads_option,
 )
 from streamtse.errors import AudioError, SettingError
-from streamtse.files import save_json
+from streamtse.files import check_outputs, save_json
 from streamtse.plots import check_picture
 
 if TYPE_CHECKING:
@@ -99,6 +99,7 @@ def evaluate(
     for path in (listed := listed + (turns.files if turns else [])):
         if not path.is_file():
             raise AudioError(f"There is no file {path}. Paths count from the list's folder.")
+    check_outputs([json_file, plot], [mixtures, meetings, rooms, noise, model, *bundles, *listed])
     measured_rooms = read_rooms(rooms, held_out=True) if rooms else []
     noises = read_noises(noise, held_out=True) if noise else []
     systems = [System.unprocessed()]

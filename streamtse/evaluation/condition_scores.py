@@ -10,9 +10,9 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from streamtse.evaluation.cases import Case, read_listed
-from streamtse.evaluation.conditions import Condition, Scene
+from streamtse.evaluation.conditions import Condition, Scene, down_a_phone_line
 from streamtse.evaluation.judges import Judge, Scores
-from streamtse.evaluation.meetings import Meetings
+from streamtse.evaluation.meetings import Excerpt, Meetings
 from streamtse.evaluation.scoring import IMPROVEMENT, System
 from streamtse.evaluation.signal_measures import frames_lost, gain_db, si_sdr
 from streamtse.runtime.samples import Samples
@@ -21,7 +21,11 @@ from streamtse.runtime.voice import Voice
 LOST, WRONG, LEVEL = "Frames lost, %", "Wrong speaker when quieter, %", "Median level, dB"
 OTHERS, OWN = "Others' turns, dB", "Each person's own turns, dB"
 LOWER_IS_BETTER = (LOST, WRONG, LEVEL, OTHERS, "WER, %")
-MEETINGS = "Real meetings, enrolled from the meeting"
+# Each person may have a microphone of their own. A phone line hides much of that clue.
+MEETING_CHANNELS = {
+    "Real meetings, enrolled from the meeting": lambda samples: samples,
+    "The same meetings down a phone line": down_a_phone_line,
+}
 
 
 class Summary(NamedTuple):
@@ -70,19 +74,22 @@ class ConditionScores:
 
     def score_meetings(self, meetings: Meetings) -> None:
         """Others' turns count by recording. Own turns count by person, so the worst shows."""
-        excerpts = list(meetings.excerpts())
+        for name, channel in MEETING_CHANNELS.items():
+            self._score_excerpts(name, list(meetings.excerpts(channel)))
+
+    def _score_excerpts(self, condition: str, excerpts: list[Excerpt]) -> None:
         for index, system in enumerate(self._systems):
             own: dict[str, list[tuple[Samples, Samples]]] = defaultdict(list)
             for x in excerpts:
                 output = system.run(x.heard, x.voice)
                 if x.heard[x.others].any():
                     level = gain_db(output[x.others], x.heard[x.others])
-                    self._add(MEETINGS, index, {OTHERS: (level, 1)})
+                    self._add(condition, index, {OTHERS: (level, 1)})
                 if x.heard[x.own].any():
                     own[x.speaker].append((output[x.own], x.heard[x.own]))
             for turns in own.values():
                 level = gain_db(*map(np.concatenate, zip(*turns, strict=True)))
-                self._add(MEETINGS, index, {OWN: (level, 1)})
+                self._add(condition, index, {OWN: (level, 1)})
 
     def _summaries(self) -> dict[tuple[str, str], list[Summary]]:
         order = list(dict.fromkeys(condition for condition, _ in self._trials))

@@ -81,8 +81,13 @@ def _phone(scene: Scene, _: Generator, codec: str = "mulaw") -> Scene:
     return replace(scene, target=target, other=other, codec=codec)
 
 
+def down_a_phone_line(samples: Samples) -> Samples:
+    """Pass a finished recording through a telephone's band and mu-law."""
+    return through_codec(_filtered(samples, PHONE), "mulaw")
+
+
 def _phone_reference(scene: Scene, _: Generator) -> Scene:
-    return replace(scene, reference=through_codec(_filtered(scene.reference, PHONE), "mulaw"))
+    return replace(scene, reference=down_a_phone_line(scene.reference))
 
 
 def _lowest_rate(scene: Scene, _: Generator) -> Scene:

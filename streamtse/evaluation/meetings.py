@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,9 +46,9 @@ class Meetings:
             self._turns[path.parent / row[1]["file"]][row[1]["speaker"]].append(span)
         self.files = list(self._turns)
 
-    def excerpts(self) -> Iterator[Excerpt]:
+    def excerpts(self, channel: Callable[[Samples], Samples]) -> Iterator[Excerpt]:
         """Each recording for each person in it who has enough speech elsewhere to enrol from."""
-        audio = {file: read_listed(file) for file in self.files}
+        audio = {file: channel(read_listed(file)) for file in self.files}
         masks = {file: self._masks(file, len(x)) for file, x in audio.items()}
         solos: dict[str, dict[Path, Samples]] = defaultdict(dict)
         for file, people in masks.items():

@@ -6,11 +6,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from tqdm import tqdm
 
+from streamtse.cache import writable_cache
 from streamtse.errors import BackendError
 from streamtse.export.target import IN_PLACE_OPSET, VOLTA, Target, local_device
+from streamtse.extras import install_command
 from streamtse.files import staged
 from streamtse.isolation import isolated
 from streamtse.runtime.cuda.tensorrt_library import RTX, STANDARD, import_tensorrt
@@ -35,7 +36,7 @@ def choose_library(gpu: str, opset: int) -> str:
             )
     if gpu == VOLTA:
         raise BackendError(
-            'Engines for sm70 are built on the V100 itself, after pip install ".[v100]". From '
+            f"Engines for sm70 are built on the V100 itself, after {install_command('v100')}. From "
             "elsewhere, export with --backend onnx --gpu sm70, then run "
             "`streamtse build-engines` there."
         )
@@ -43,7 +44,7 @@ def choose_library(gpu: str, opset: int) -> str:
     if not hasattr(import_tensorrt(RTX).ComputeCapability, gpu.upper()):
         raise BackendError(
             f"TensorRT-RTX does not run on {gpu} cards. Export on the card itself, after "
-            'pip install ".[tensorrt]"; or use the CPU, with --gpu none or --device cpu.'
+            f"{install_command('tensorrt')}; or use the CPU, with --gpu none or --device cpu."
         )
     return RTX
 
@@ -75,7 +76,7 @@ def cache_entry(manifest: Manifest, graph: str, build: EngineBuild, card: str | 
     """Where an engine is cached. Its log has the same name, ending in .log."""
     key = str([build, card, manifest.sizes, *map(manifest.files.get, (WEIGHTS, f"{graph}.onnx"))])
     digest = hashlib.sha256(key.encode() + Path(__file__).read_bytes()).hexdigest()
-    return platformdirs.user_cache_path("streamtse") / "engines" / f"{graph}-{digest[:24]}.plan"
+    return writable_cache() / "engines" / f"{graph}-{digest[:24]}.plan"
 
 
 def _build_all(
@@ -103,7 +104,7 @@ def _build_all(
             shapes = _shape_ranges(manifest, graph)
             plan = _build(trt, log, folder / f"{graph}.onnx", shapes, build)
             entry.parent.mkdir(parents=True, exist_ok=True)
-            entry.with_suffix(".log").write_text("\n".join(log.lines))
+            entry.with_suffix(".log").write_text("\n".join(log.lines), encoding="utf-8")
             if plan is None:
                 raise BackendError(
                     f"{build} cannot build {graph} ({' '.join(log.errors[-1:])}). "

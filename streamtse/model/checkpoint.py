@@ -16,7 +16,7 @@ from streamtse.model.network import Model
 from streamtse.starter import STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
-RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items() if name != "starter"}
+RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items()}
 NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
 
 

@@ -129,7 +129,7 @@ PRESETS = {
         selm=StackConfig(512, 8, 2048, 10),
         arlm=StackConfig(512, 8, 2048, 6),
     ),
-    "starter": ModelConfig(
+    "envelope": ModelConfig(
         encoder=StackConfig(160, 5, 384, 2, conv_kernel=7),
         selm=StackConfig(64, 2, 128, 1),
         arlm=StackConfig(160, 5, 384, 3, conv_kernel=5),

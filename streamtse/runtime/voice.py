@@ -50,8 +50,20 @@ class Voice:
         self._hold(_enrol(read(), read, sample_rate, MAX_SECONDS))
 
     def _hold(self, samples: Samples) -> None:
-        self.samples = samples
-        self.samples.flags.writeable = False
+        self._samples = samples
+        self._samples.flags.writeable = False
+
+    @property
+    def samples(self) -> Samples:
+        """The speech that was kept, at 16 kHz. It cannot change, as extractors cache its state."""
+        return self._samples
+
+    # A pickle of an earlier release has the same state.
+    def __getstate__(self) -> dict[str, Samples]:
+        return {"samples": self._samples}
+
+    def __setstate__(self, state: dict[str, Samples]) -> None:
+        self._hold(state["samples"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a float WAV file with a label, under any name."""
@@ -158,11 +170,11 @@ def _hops(pieces: Iterable[Samples], sample_rate: int, max_seconds: float) -> It
         yield whole.reshape(-1, MEL_HOP)
 
 
-def _best_speech(rms: Samples) -> NDArray[np.intp]:
-    """Choose hops by level: without silence, the first KEPT_SECONDS that have the most sound."""
+def speech_hops(rms: Samples) -> NDArray[np.bool_]:
+    """Mark the hops that have sound, given each one's RMS. Raise if they cannot be speech."""
     needed = round(MIN_SOUND_SECONDS * SAMPLE_RATE / MEL_HOP)
     # Not the very loudest hop, which may be a click.
-    sound = rms > max(SILENT_RMS, SOUND_RATIO * np.sort(rms)[-needed])
+    sound = rms > max(SILENT_RMS, SOUND_RATIO * np.sort(rms)[-needed:].min(initial=np.inf))
     if sound.sum() < needed:
         raise VoiceError(
             f"The reference is silent, or has under {MIN_SOUND_SECONDS} s of sound. {CURE}"
@@ -172,6 +184,12 @@ def _best_speech(rms: Samples) -> NDArray[np.intp]:
         raise VoiceError(
             f"The reference is a steady sound, such as hiss or hum, not speech. {CURE}"
         )
+    return sound
+
+
+def _best_speech(rms: Samples) -> NDArray[np.intp]:
+    """Choose hops by level: without silence, the first KEPT_SECONDS that have the most sound."""
+    sound = speech_hops(rms)
     near = np.convolve(sound, np.ones(2 * MARGIN_HOPS + 1), "same") > 0
     hops, sound = np.flatnonzero(near), sound[near]
     kept = min(KEPT_SECONDS * SAMPLE_RATE // MEL_HOP, len(hops))

@@ -1,5 +1,7 @@
 """The training loop, on Accelerate. Killed at any moment, it goes on from its last save."""
 
+import ctypes
+import platform
 import random
 import time
 from collections.abc import Callable
@@ -33,6 +35,7 @@ SAVES, MAX_SECONDS_BETWEEN_SAVES = 12, 300
 STEPS_PER_POINT = 20  # on the training curves
 FITTING_BATCHES = 8
 MAX_GRADIENT_NORM = 5.0
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 SET_UP_TIME = timedelta(hours=6)  # that the others wait while the first process reads the speech
 
 
@@ -77,6 +80,7 @@ class Trainer:
 
     def run(self) -> None:
         accelerator, progress = self._accelerator, self._progress
+        _keep_freed_memory()
         self._say(
             f"Training from step {progress.step}, in {accelerator.num_processes} process(es) on "
             f"{accelerator.device.type}, with mixed precision: {accelerator.mixed_precision}."
@@ -181,6 +185,13 @@ def _accelerator(recipe: Recipe, folder: Path) -> Accelerator:
         project_dir=folder,
         kwargs_handlers=[InitProcessGroupKwargs(timeout=SET_UP_TIME)],
     )
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each large tensor's pages back, and faulting them in again slows a CPU's step."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 2**30)
 
 
 def _require_speakers(recipe: Recipe, speech: Path, count: int) -> None:

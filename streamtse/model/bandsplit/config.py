@@ -13,8 +13,8 @@ class BandSplitConfig:
 
     family: Literal["bandsplit"] = "bandsplit"
     blocks: int = 3
-    band_width: int = 64  # channels of each band
-    band_hidden: int = 64  # of the LSTM that follows each band through time
+    band_width: int = 32  # channels of each band
+    band_hidden: int = 32  # of the LSTM that follows each band through time
     full_width: int = 256  # channels of the full-band path, and of its LSTM
     lookahead_hidden: int = 96  # of the LSTM that reads each chunk backwards
     voice_width: int = 160
@@ -57,7 +57,7 @@ class BandSplitConfig:
 
 
 BANDSPLIT_PRESETS = {
-    "bandsplit": BandSplitConfig(),
+    "starter": BandSplitConfig(),
     "bandsplit-tiny": BandSplitConfig(
         blocks=2,
         band_width=8,

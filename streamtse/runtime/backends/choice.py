@@ -16,7 +16,7 @@ MAX_THREADS = 256
 
 def usable_cores() -> int:
     """Count the cores that this process may use, given its affinity and container's CPU quota."""
-    from joblib import cpu_count  # type: ignore[import-untyped]  # slow to import
+    from joblib import cpu_count  # slow to import
 
     return cpu_count()
 
