@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP
-from streamtse.export.operators import operator
+from streamtse.export.operators import onnx_node
 from streamtse.kernels.cpu_weights import WeightsWriter
 from streamtse.model.ring import CachedAttention, CachePass, Tensors
 from streamtse.model.stack import EVERY, Attention, Stack
@@ -71,19 +71,19 @@ class FusedStack(nn.Module):
         if not isinstance(memory, CachePass):
             record = record_parts(config.width // config.heads)[1]
             shape = (len(x), config.layers, config.heads, tiles_for(x.shape[1]), record)
-            caches = operator(f"{DOMAIN}::cache", inputs, torch.uint8, shape, stack=self.name)
+            caches = onnx_node(f"{DOMAIN}::cache", inputs, torch.uint8, shape, stack=self.name)
             memory.layers += [(records, records) for records in caches.unbind(1)]
-        y = operator(
+        y = onnx_node(
             f"{DOMAIN}::layers", inputs, x.dtype, (len(x), kept, config.width), stack=self.name,
             cached=int(cached),
-        )  # fmt: skip
+        )
         return self.stack.output(y if only_last else y[:, keep])
 
 
 class FusedSeanet(nn.Module):
     def forward(self, latents: Tensor) -> Tensor:
         shape = (len(latents), latents.shape[1] * CODEC_HOP)
-        return operator(f"{DOMAIN}::seanet", [latents], latents.dtype, shape)
+        return onnx_node(f"{DOMAIN}::seanet", [latents], latents.dtype, shape)
 
 
 @torch.no_grad()

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, SYMMETRIC_LIMIT, quantise
-from streamtse.export.graph import is_fixed
-from streamtse.export.operators import LstmState, operator, tensor_scatter
+from streamtse.export.operators import LstmState, onnx_node, tensor_scatter
 from streamtse.model.layout import View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Heads
@@ -47,10 +46,10 @@ class QuantisedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         grid, wide = (self.input_scale, self.zero), torch.float32
-        x = operator("QuantizeLinear", (x.float(), *grid), torch.int8, x.shape)
-        x = operator("DequantizeLinear", (x, *grid), wide, x.shape)
+        x = onnx_node("QuantizeLinear", (x.float(), *grid), torch.int8, x.shape)
+        x = onnx_node("DequantizeLinear", (x, *grid), wide, x.shape)
         inputs = (self.matrix, self.scale)
-        matrix = operator("DequantizeLinear", inputs, wide, self.matrix.shape, axis=1)
+        matrix = onnx_node("DequantizeLinear", inputs, wide, self.matrix.shape, axis=1)
         return (x @ matrix + self.bias).half()
 
 
@@ -111,12 +110,12 @@ class FusedAttention(CachedAttention):
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         query = heads.position_query
         single = statically_known_true(query.shape[0] * query.shape[2] == 1)
-        if not (single and is_fixed(*cache["table"].shape)):
+        if not (single and isinstance(cache["table"].shape[-1], int)):
             return super().forward(heads, cache, view)
         # For one query, looking up the table and not its scores lets TensorRT fuse two layers.
         table = cache["table"].flatten(0, -3).mT.contiguous()
         shape = (len(table), view.distance.shape[3], table.shape[2])
-        rows = operator("Gather", (table, view.distance.flatten()), table.dtype, shape, axis=1)
+        rows = onnx_node("Gather", (table, view.distance.flatten()), table.dtype, shape, axis=1)
         bias = (rows * query[0]).sum(2, dtype=torch.float32)[None, :, None]
         bias = (bias if view.mask is None else bias + view.mask).to(query.dtype)
         return F.scaled_dot_product_attention(
@@ -131,4 +130,4 @@ class ScatteredAttention(CachedAttention):
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         inputs = (cache, self.rows(new, start), new)
-        return operator("ScatterElements", inputs, cache.dtype, cache.shape, axis=2)
+        return onnx_node("ScatterElements", inputs, cache.dtype, cache.shape, axis=2)

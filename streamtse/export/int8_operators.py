@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, quantise
-from streamtse.export.operators import operator, tensor_scatter
+from streamtse.export.operators import onnx_node, tensor_scatter
 from streamtse.model.layout import HIDDEN, View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Attention, Heads
@@ -21,7 +21,7 @@ UNSIGNED_ZERO = 128
 def int8_matmul(x: Tensor, matrix: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
     inputs = [x, matrix, scale] + ([] if bias is None else [None, bias])
     shape = (*x.shape[:-1], matrix.shape[-1])
-    return operator("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype, shape)
+    return onnx_node("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype, shape)
 
 
 class Int8Linear(nn.Module):
@@ -101,7 +101,7 @@ class Int8Attention(CachedAttention):
         if view.mask is not None:
             index = torch.where(view.mask < 0, table.shape[-1] - 1, index)
         inputs = (by_distance, index.int().expand_as(scores))
-        bias = operator("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
+        bias = onnx_node("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
         return (scores + bias).softmax(3) @ cache["value"]
 
 
@@ -122,5 +122,5 @@ class _UnsignedRow:
 
     def times(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
         shape = (*self.bytes.shape[:-1], matrix.shape[-1])
-        product = operator("MatMulInteger", (self.bytes, matrix), torch.int32, shape)
+        product = onnx_node("MatMulInteger", (self.bytes, matrix), torch.int32, shape)
         return (product - offset).float() * scale * self.scale

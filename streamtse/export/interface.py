@@ -1,11 +1,11 @@
 """Finds what each graph reads and writes, by running it on shapes alone."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor
-from torch._subclasses import FakeTensorMode
+from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
 from streamtse.model.codecs import DELAY_SAMPLES
@@ -31,15 +31,22 @@ class _Watched(Mapping[str, Tensor]):
         return len(self.tensors)
 
 
+def _meta_copy(steps: Steps) -> Steps:
+    """A copy whose weights have shapes and types but no data."""
+    replacements = {id(x): x.to("meta") for x in steps.buffers()}
+    for x in steps.parameters():
+        replacements[id(x)] = nn.Parameter(x.to("meta"), requires_grad=False)
+    return copy.deepcopy(steps, replacements)
+
+
 def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str]]]:
     """Return a manifest, and each graph's output names in the order that it returns them."""
     programs = steps.programs()
     graphs, starts = {}, {}
     output_names: dict[str, list[str]] = {}
-    # cuDNN would ask an LSTM's weights for their addresses.
-    no_cudnn = torch.backends.cudnn.flags(enabled=False)
-    with torch.no_grad(), no_cudnn, FakeTensorMode(allow_non_fake_inputs=True):
-        tensors, caches = steps.zeros(1), steps.caches(1)
+    steps = _meta_copy(steps)
+    with torch.no_grad(), torch.device("meta"):
+        tensors, caches = steps.inputs(1), steps.caches(1)
         for graph in dict.fromkeys(name for program in programs.values() for name in program):
             state = _Watched(tensors)
             results = getattr(steps, graph)(state)

@@ -1,6 +1,5 @@
 """Modules that trace to the ONNX operators we want. They are for tracing only, not for running."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,42 +14,29 @@ from streamtse.model.stack import Heads, position_bias
 LstmState = tuple[Tensor, Tensor]  # hidden and cell, each [1, batch, width]
 
 
-@torch.library.custom_op("streamtse::onnx", mutates_args=())
-def _onnx(
-    name: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, shape: Sequence[int],
-    attributes: str,
-) -> Tensor:  # fmt: skip
-    raise NotImplementedError(f"{name} can be traced, but not run.")
-
-
-_onnx.register_fake(lambda name, inputs, dtype, shape, attributes: torch.empty(shape, dtype=dtype))
-
-
-@torch.library.custom_op("streamtse::onnx_lstm", mutates_args=())
-def _onnx_lstm(
-    x: Tensor, weights: Tensor, recurrent: Tensor, bias: Tensor, hidden: Tensor, cell: Tensor
-) -> list[Tensor]:
-    raise NotImplementedError("ONNX's LSTM can be traced, but not run.")
-
-
-_onnx_lstm.register_fake(
-    lambda x, weights, recurrent, bias, hidden, cell: [
-        x.new_empty(x.shape[0], *hidden.shape),
-        torch.empty_like(hidden),
-        torch.empty_like(cell),
-    ]
-)
-
-
-def operator(
-    name: str, inputs: Sequence[Tensor | None], dtype: torch.dtype, shape: Sequence[int],
+def onnx_node(
+    op_type: str,
+    inputs: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    shape: Sequence[int],
     **attributes: Any,
-) -> Tensor:  # fmt: skip
-    return _onnx(name, list(inputs), dtype, list(shape), json.dumps(attributes))
+) -> Tensor:
+    """Emit one ONNX node, whose output has this type and shape. `op_type` may be `domain::name`."""
+    if _on_meta_device(inputs):
+        return torch.empty(shape, dtype=dtype, device="meta")
+    version = 1 if "::" in op_type else None
+    return torch.onnx.ops.symbolic(
+        op_type, inputs, attributes, dtype=dtype, shape=shape, version=version
+    )
+
+
+def _on_meta_device(inputs: Sequence[Tensor | None]) -> bool:
+    """PyTorch's symbolic operators answer on the CPU, whatever the device of their inputs."""
+    return any(x is not None and x.is_meta for x in inputs)
 
 
 def tensor_scatter(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
-    return operator("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
+    return onnx_node("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
 
 
 def swap(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) -> None:
@@ -79,7 +65,7 @@ class TimeNorm(nn.Module):
         groups = self.norm.num_groups
         flat = x.reshape(len(x), groups, -1)
         inputs = (flat, torch.ones(groups), torch.zeros(groups))
-        flat = operator("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
+        flat = onnx_node("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
         return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
 
 
@@ -114,7 +100,12 @@ class FusedLstm(nn.Module):
     def forward(self, x: Tensor, state: LstmState | None) -> tuple[Tensor, LstmState]:
         zeros = x.new_zeros(1, x.shape[1], self.recurrent.shape[2])
         hidden, cell = (part.to(x.dtype) for part in state or (zeros, zeros))
-        y, hidden, cell = _onnx_lstm(x, self.weights, self.recurrent, self.bias, hidden, cell)
+        inputs = (x, self.weights, self.recurrent, self.bias, None, hidden, cell)
+        shapes = [(x.shape[0], *hidden.shape), hidden.shape, cell.shape]
+        results = torch.onnx.ops.symbolic_multi_out(
+            "LSTM", inputs, {"hidden_size": hidden.shape[2]}, dtypes=[x.dtype] * 3, shapes=shapes
+        )
+        y, hidden, cell = (result.to(x.device) for result in results)
         return y.squeeze(1), (hidden, cell)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import onnx_ir as ir
 
 from streamtse.export.fused_operators import DOMAIN
-from streamtse.export.graph import IR_VERSION
 
 Piece = dict[str, Any]
 Save = Callable[[ir.Model, str], None]
@@ -56,4 +55,4 @@ def _between(model: ir.Model, inputs: list[ir.Value], outputs: list[Any]) -> ir.
     graph = ir.convenience.extract(model.graph, inputs, outputs)
     graph.inputs[:] = [x for x in graph.inputs if x.uses()]
     graph.opset_imports.pop(DOMAIN, None)
-    return ir.Model(graph, ir_version=IR_VERSION, producer_name=model.producer_name)
+    return ir.Model(graph, ir_version=model.ir_version, producer_name=model.producer_name)

@@ -1,81 +1,157 @@
-"""Traces one of the model's steps to an ONNX graph.
+"""Exports one of a model's steps as an ONNX graph, with `torch.onnx.export`."""
 
-PyTorch records the operators and `translations` writes each one out. `torch.onnx.export` would do
-both, but takes several times as long over these graphs, and users wait for it on their first run.
-"""
-
-import operator
-from collections.abc import Callable, Mapping
+import contextlib
+import gc
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
+import onnx_ir.passes.common as passes
 import torch
-from torch import SymInt, Tensor, fx
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from onnxscript import FLOAT, optimizer, rewriter
+from onnxscript import opset18 as op
+from onnxscript.rewriter.rules import common as rules
+from torch import Tensor, nn
 
-from streamtse.export.graph import Graph, Traced, is_fixed
-from streamtse.export.translations import TRANSLATIONS
 from streamtse.model.ring import Tensors
 from streamtse.runtime.manifest import TensorSpec
 
-# An expanded constant would be stored once for every head of every layer.
-NEVER_FOLDED = ("expand", "expand_as", "onnx", "onnx_lstm")
+Step = Callable[[Tensors], Tensors]
+
+FIRST_OPSET_WITH_ATTENTION = 23
+# Folding Expand would store a constant once for every head of every layer, and folding
+# DequantizeLinear would turn INT8 weights back into floats.
+NEVER_FOLDED = ("Expand", "DequantizeLinear")
+REWRITE_RULES = (rules.reshape_reshape_rule, rules.collapse_slice2_rule)
 
 
 def trace(
-    step: Callable[[Tensors], Tensors], inputs: Mapping[str, TensorSpec], outputs: list[str],
-    opset: int, largest_sizes: Mapping[str, int],
-) -> ir.Model:  # fmt: skip
-    fakes = FakeTensorMode(
-        allow_non_fake_inputs=True, shape_env=ShapeEnv(duck_shape=False), static_shapes=True
-    )
+    step: Step,
+    inputs: Mapping[str, TensorSpec],
+    outputs: list[str],
+    opset: int,
+    largest_sizes: Mapping[str, int],
+) -> ir.Model:
+    """Export `step` as a graph with these inputs, and name its results `outputs`, in order.
+
+    `largest_sizes` gives the upper bound of each dynamic axis that the inputs name.
+    """
     # An example at either end of its range would be traced as a special case.
-    sizes = {
-        name: fakes.from_tensor(torch.empty(size // 2), static_shapes=False).shape[0]
-        for name, size in largest_sizes.items()
-    }
-    with torch.no_grad(), fakes:
-        examples = [
-            torch.empty(x.shape_at(sizes), dtype=getattr(torch, x.dtype)) for x in inputs.values()
-        ]
-        recorded = make_fx(
-            lambda *tensors: list(step(dict(zip(inputs, tensors, strict=True))).values()),
-            pre_dispatch=True,
-        )(*examples)
-    if pinned := [name for name, size in sizes.items() if is_fixed(size)]:
-        raise NotImplementedError(f"{step.__name__} works for only one value of {pinned}")
-    graph = Graph(opset)
-    with torch.no_grad():
-        results = _Translator(recorded, graph).run(*map(graph.input, inputs, examples))
-    for name, result in zip(outputs, results, strict=True):
-        graph.output(name, result)
-    return graph.model()
+    sizes = {name: max(size // 2, 2) for name, size in largest_sizes.items()}
+    examples = [
+        torch.empty(spec.shape_at(sizes), dtype=getattr(torch, spec.dtype))
+        for spec in inputs.values()
+    ]
+    dynamic_axes = [
+        {spec.stretch.axis: torch.export.Dim.DYNAMIC} if spec.stretch else None
+        for spec in inputs.values()
+    ]
+    translations: dict[Any, Any] = {}
+    if opset < FIRST_OPSET_WITH_ATTENTION:
+        translations[torch.ops.aten.scaled_dot_product_attention.default] = _plain_attention
+    with torch.no_grad(), _quiet(), _without_garbage_collection():
+        # Captured apart, as `torch.onnx.export` would silently fix an axis that cannot vary.
+        program = torch.export.export(
+            _StepModule(step, list(inputs)),
+            (examples,),
+            dynamic_shapes=(dynamic_axes,),
+            strict=False,
+        )
+        exported = torch.onnx.export(
+            program,
+            dynamo=True,
+            opset_version=opset,
+            custom_translation_table=translations,
+            optimize=False,
+            verbose=False,
+        )
+        assert exported is not None
+        model = exported.model
+        _optimise(model)
+    _name_interface(model, list(inputs), outputs)
+    _strip_metadata(model)
+    return model
 
 
-class _Translator(fx.Interpreter):
-    """Runs what is constant, and adds the rest to the graph."""
+class _StepModule(nn.Module):
+    """A step as a module from a list of tensors to a list of tensors.
 
-    def __init__(self, recorded: fx.GraphModule, graph: Graph) -> None:
-        super().__init__(recorded)
-        self._target = graph
+    The model is not a submodule, so only the weights that this step reads are exported.
+    """
 
-    def run_node(self, n: fx.Node) -> Any:
-        example: Any = n.meta.get("val")
-        if isinstance(example, SymInt | int):
-            return int(example) if is_fixed(example) else example
-        if n.op != "call_function" or n.target is operator.getitem:
-            return super().run_node(n)
-        arguments, keywords = self.fetch_args_kwargs_from_env(n)
-        name = n.target.__name__.split(".")[0]  # type: ignore[union-attr]
-        leaves: list[Any] = []
-        fx.node.map_aggregate(arguments, leaves.append)
-        if name not in NEVER_FOLDED and not any(isinstance(x, Traced | SymInt) for x in leaves):
-            return super().run_node(n)
-        if name not in TRANSLATIONS:
-            raise NotImplementedError(f"{n.target} has no entry in export/translations.py")
-        result = TRANSLATIONS[name](self._target, example, *arguments, **keywords)
-        if isinstance(example, Tensor):
-            return Graph.typed(result, example) if isinstance(result, ir.Value) else result
-        return list(map(Graph.typed, result, example))
+    def __init__(self, step: Step, input_names: list[str]) -> None:
+        super().__init__()
+        self.step, self.input_names = step, input_names
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(self.step(dict(zip(self.input_names, tensors, strict=True))).values())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporter's warnings, such as that torchvision is missing. Errors still raise."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as restore:
+        for logger in loggers:
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes so many objects that the collector would walk the whole heap many times."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+        gc.disable()
+        yield
+
+
+def _plain_attention(query: FLOAT, key: FLOAT, value: FLOAT, attn_mask: FLOAT) -> FLOAT:
+    """For old opsets. The exporter's form scales the whole key cache and looks for NaNs."""
+    scale = op.Constant(value=ir.tensor(query.shape[3] ** -0.5, query.dtype))
+    scores = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))
+    return op.MatMul(op.Softmax(op.Add(scores, attn_mask), axis=3), value)
+
+
+def _optimise(model: ir.Model) -> None:
+    """Fold constants and merge repeated work, such as each layer's copy of a mask.
+
+    The exporter's default rules are slower, and one drops `x + 1e-12` as if it were `x + 0`.
+    """
+    passes.InlinePass()(model)
+    optimizer.fold_constants(
+        model,
+        onnx_shape_inference=True,
+        output_size_limit=sys.maxsize,
+        should_fold=lambda node: node.op_type not in NEVER_FOLDED,
+    )
+    ir.passes.Sequential(
+        rewriter.RewritePass(REWRITE_RULES),
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateHashedInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+    )(model)
+
+
+def _name_interface(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
+    passes.OutputFixPass()(model)
+    graph = model.graph
+    for value, name in zip([*graph.inputs, *graph.outputs], inputs + outputs, strict=True):
+        value.name = name
+    passes.NameFixPass()(model)
+
+
+def _strip_metadata(model: ir.Model) -> None:
+    """Remove the stack traces, which hold paths on the exporting machine."""
+    graph = model.graph
+    passes.ClearMetadataAndDocStringPass()(model)
+    results = [value for node in graph for value in node.outputs]
+    for value in (*graph.inputs, *graph.initializers.values(), *results):
+        value.metadata_props.clear()

@@ -46,7 +46,8 @@ def full_precision(x: Tensor) -> AbstractContextManager[Any]:
     """For features, codecs and losses, which training's mixed precision would spoil."""
     kind = x.device.type
     # An export would record even a context that changes nothing.
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+    mixed = not x.is_meta and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if mixed else nullcontext()
 
 
 def power(spectrum: Tensor) -> Tensor:

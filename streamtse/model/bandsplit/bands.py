@@ -27,7 +27,7 @@ def _neighbours(x: Tensor) -> list[Tensor]:
     """The frame before and after, and the bin below and above. [chunks, frames, LOW_BINS]"""
     padded = F.pad(x, (1, 1, 1, 1))
     # Over half a window, a steady tone's phase turns by half a circle in every other bin.
-    turn = 1.0 - 2 * (torch.arange(LOW_BINS, device=x.device) % 2)
+    turn = 1.0 - 2.0 * (torch.arange(LOW_BINS, device=x.device) % 2)
     before, after = padded[:, :-2, 1:-1] * turn, padded[:, 2:, 1:-1] * turn
     return [before, after, padded[:, 1:-1, :-2], padded[:, 1:-1, 2:]]
 
