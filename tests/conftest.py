@@ -43,17 +43,16 @@ def bundle(shared_folder):
     """Export through the command line, once for each set of options."""
 
     def make(model="tiny-random", chunk=560, precision="fp32", *options, **config):
-        name = hashlib.sha256(repr([model, chunk, precision, options, config]).encode()).hexdigest()
-        cut = ("--chunk", chunk) if chunk else ("--offline",)
-        folder = shared_folder / name
+        chunking = ("--chunk", chunk) if chunk else ("--offline",)
         options = options if "--gpu" in options else (*options, "--gpu", "none")
+        key = [model, chunk, precision, options, sorted(config.items())]
+        name = hashlib.sha256(repr(key).encode()).hexdigest()
+        folder = shared_folder / name
         with FileLock(shared_folder / f"{name}.lock"):
             if not folder.exists():
                 source = weights_file(shared_folder / f"{name}.st", **config) if config else model
-                result = export(
-                    "--model", source, *cut, "--precision", precision, *options,
-                    "-o", folder,
-                )  # fmt: skip
+                arguments = ("--model", source, *chunking, "--precision", precision, *options)
+                result = export(*arguments, "-o", folder)
                 assert result.exit_code == 0, result.output
         return folder
 

@@ -76,7 +76,6 @@ def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path):
 
 
 def test_a_crash_of_the_builder_is_an_error():
-
     with pytest.raises(BackendError, match="building engines died"):
         isolated("building engines", os._exit, 139)
 

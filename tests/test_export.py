@@ -3,16 +3,67 @@
 import dataclasses
 import json
 import shutil
+import subprocess
+import sys
 
+import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxruntime
 import pytest
+import torch
 from support import ROOT, assert_refused, cli, export, weights_file, worst_errors
 
 from streamtse import BundleError, Extractor
+from streamtse.chunking import Stretch
 from streamtse.export import bundle as exporter
-from streamtse.runtime.manifest import read_manifest
+from streamtse.export.trace import trace
+from streamtse.runtime.manifest import TensorSpec, read_manifest
 
 GRAPHS = {"enroll", "encoder", "selm_prefill", "selm_step", "arlm", "codec_first", "codec"}
+
+
+def export_function(function, spec, largest_sizes):
+    return trace(lambda state: {"y": function(state["x"])}, {"x": spec}, ["y"], 24, largest_sizes)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda x: x**0.5, id="square root"),
+        pytest.param(lambda x: x**2, id="square"),
+        pytest.param(lambda x: x / (x + 1e-12), id="tiny guard against zero"),
+        pytest.param(lambda x: x.cumsum(1), id="operator that no model uses"),
+        pytest.param(lambda x: x[None].permute(2, 0, 1).flatten(), id="transpose among reshapes"),
+    ],
+)
+def test_an_exported_function_equals_pytorch(function):
+    spec = TensorSpec([2, 16], "float32", Stretch(1, "length"))
+    model = export_function(function, spec, {"length": 16})
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
+    x = torch.arange(10.0).view(2, 5)
+    np.testing.assert_allclose(session.run(["y"], {"x": x.numpy()})[0], function(x), rtol=1e-6)
+
+
+def test_a_step_that_fixes_a_dynamic_axis_is_refused():
+    spec = TensorSpec([16], "float32", Stretch(0, "length"))
+    with pytest.raises(Exception, match="specialized"):
+        export_function(lambda x: x + torch.ones(8), spec, {"length": 16})
+
+
+def test_an_export_prints_no_warnings_and_stores_no_paths(tmp_path):
+    """In a process of its own, as PyTorch gives some warnings only once."""
+    command = "from streamtse.cli.export import export_engines; export_engines()"
+    options = ["--model", "bandsplit-tiny-random", "--gpu", "none", "-o", tmp_path / "b"]
+    result = subprocess.run(
+        [sys.executable, "-c", command, *options], capture_output=True, text=True, check=False
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "torch.onnx" not in result.stdout
+    for graph in ("enroll", "separator"):
+        content = (tmp_path / "b" / f"{graph}.onnx").read_bytes()
+        for trace_of_machine in (str(ROOT), sys.prefix, "pkg.torch", "pkg.onnxscript"):
+            assert trace_of_machine.encode() not in content
 
 
 def test_paper_random_in_int8_is_within_five_percent(bundle):
@@ -36,9 +87,7 @@ def test_graphs_are_static_and_write_their_caches_in_place(bundle):
     manifest = read_manifest(bundle())
     assert set(manifest.graphs) == GRAPHS
     for name, spec in manifest.graphs.items():
-        path = bundle() / f"{name}.onnx"
-        assert str(ROOT).encode() not in path.read_bytes()
-        graph = onnx.load(path).graph
+        graph = onnx.load(bundle() / f"{name}.onnx").graph
         assert [value.name for value in graph.input] == spec.inputs
         for value in (*graph.input, *graph.output):
             shape = [dim.dim_value for dim in value.type.tensor_type.shape.dim]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from tqdm import tqdm
@@ -12,10 +12,10 @@ from streamtse.chunking import Chunking, Offline, Stretch
 from streamtse.export.engine_builder import choose_library
 from streamtse.export.fused_operators import write_weights
 from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
-from streamtse.export.interface import describe
+from streamtse.export.interface import describe, with_slots
 from streamtse.export.lowering import lower
 from streamtse.export.parity import compare
-from streamtse.export.pieces import cut, cut_step, has_kernels
+from streamtse.export.pieces import Call, kernel_nodes, split_at_kernels, split_decode_step
 from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.trace import trace
 from streamtse.export.weights import WeightsFile
@@ -26,14 +26,25 @@ from streamtse.model.families import ALL_PRESETS
 from streamtse.model.hub import LICENCE
 from streamtse.model.network import Model
 from streamtse.model.startse import StarTSE
+from streamtse.model.steps import Steps
 from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
-from streamtse.runtime.manifest import Manifest, check_replaceable
+from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
 
 
 def export_bundle(
-    model_name: str, folder: Path, chunk_ms: int | None, target: Target, say: Say,
-    context_seconds: float | None = None, speech: Path | None = None,
-) -> None:  # fmt: skip
+    model_name: str,
+    folder: Path,
+    chunk_ms: int | None,
+    target: Target,
+    say: Say,
+    context_seconds: float | None = None,
+    speech: Path | None = None,
+) -> None:
+    """Calibrate, export and check a model, then move the finished bundle to `folder`.
+
+    `chunk_ms` is None for an offline bundle, `say` is given each report, and `speech` is a file or
+    folder to calibrate on.
+    """
     check_replaceable(folder)
     device = device_for(target)
     if device is None:
@@ -76,34 +87,28 @@ def _write_graphs(
     plan: Plan,
     folder: Path,
 ) -> Manifest:
+    """Write the ONNX graphs, their weights and the manifest into `folder`."""
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
-    weights, batched, pieces = WeightsFile(folder), {}, {}
-
-    def save(graph: str, name: str, slots: dict[str, Any], sizes: dict[str, int]) -> None:
-        spec = manifest.graphs[graph]
-        inputs = {k: slots.get(k, manifest.tensors[k]) for k in spec.inputs}
-        traced = trace(getattr(steps, graph), inputs, outputs[graph], target.opset, sizes)
-        if not has_kernels(traced):
-            weights.save(traced, name)
-        elif graph.endswith("_step"):
-            pieces[graph] = cut_step(traced, name, weights.save)
-        else:
-            pieces[graph] = cut(traced, name, spec.in_place, weights.save)
-
-    # On the CPU only the step gains from a batch, as it is bound by reading the weights.
-    single = {
-        name: dataclasses.replace(spec, shape=[1, *spec.shape[1:]])
-        for name, spec in manifest.tensors.items()
-    }
+    writer = _GraphWriter(steps, manifest, outputs, target.opset, folder)
+    # On the CPU only the decode step gains from a batch, as it is bound by reading the weights.
+    one_slot = {name: with_slots(spec, 1) for name, spec in manifest.tensors.items()}
     for graph in (bar := tqdm(manifest.graphs, "Exporting", unit="graph", disable=None)):
         bar.set_postfix_str(graph)
-        save(graph, graph, {} if target.gpu else single, manifest.sizes_at(2))
-    unfused_step = "selm_step" in manifest.graphs and "selm_step" not in pieces
+        tensors = manifest.tensors if target.gpu else one_slot
+        writer.write(graph, graph, tensors, manifest.sizes_at(2))
+    batched = {}
+    unfused_step = "selm_step" in manifest.graphs and "selm_step" not in writer.calls
     if manifest.slots > 1 and unfused_step and not target.gpu:
         batched["selm_step"] = "selm_step_batch"
-        few = {k: dataclasses.replace(x, stretch=Stretch(0, "slots")) for k, x in single.items()}
-        save("selm_step", batched["selm_step"], few, {"slots": CPU_SLOTS})
+        any_slots = {
+            name: dataclasses.replace(spec, stretch=Stretch(0, "slots"))
+            for name, spec in one_slot.items()
+        }
+        writer.write("selm_step", batched["selm_step"], any_slots, {"slots": CPU_SLOTS})
+    fused = None
+    if writer.calls:
+        fused = write_weights(model, steps, plan.formats, writer.calls, folder)
     kernels = None
     if manifest.slots == 1 and selm_step.supports(model, plan.formats):
         kernels = selm_step.write_selm_step(cast(StarTSE, model), cast(Chunking, chunking), folder)
@@ -115,7 +120,37 @@ def _write_graphs(
         opset=target.opset,
         max_streams=target.max_streams,
         batched=batched,
-        fused=write_weights(model, steps, plan.formats, pieces, folder) if pieces else None,
+        fused=fused,
         wider_layers=plan.wider_layers(),
         kernels=kernels,
     ).write(folder)
+
+
+class _GraphWriter:
+    """Exports steps into a folder. `calls` lists what runs each graph that has fused kernels."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        manifest: Manifest,
+        outputs: dict[str, list[str]],
+        opset: int,
+        folder: Path,
+    ) -> None:
+        self._steps, self._graphs, self._outputs = steps, manifest.graphs, outputs
+        self._opset, self._weights = opset, WeightsFile(folder)
+        self.calls: dict[str, list[Call]] = {}
+
+    def write(
+        self, graph: str, name: str, tensors: dict[str, TensorSpec], largest_sizes: dict[str, int]
+    ) -> None:
+        """Save `graph` as `name`, with its inputs shaped as in `tensors`."""
+        spec, step, save = self._graphs[graph], getattr(self._steps, graph), self._weights.save
+        inputs = {key: tensors[key] for key in spec.inputs}
+        model = trace(step, inputs, self._outputs[graph], self._opset, largest_sizes)
+        if not kernel_nodes(model):
+            save(model, name)
+        elif graph.endswith("_step"):
+            self.calls[graph] = split_decode_step(model, name, save)
+        else:
+            self.calls[graph] = split_at_kernels(model, name, spec.in_place, save)

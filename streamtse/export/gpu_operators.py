@@ -1,4 +1,4 @@
-"""The forms that a GPU wants: explicit types, no loops, and reductions that fill the card."""
+"""Modules for a GPU export: explicit types, no loops, and reductions that run in parallel."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Heads
 
 
-class Typed(nn.Module):
-    """Runs a layer in one type. TensorRT 11 takes its precision from the graph alone."""
+class WithDtype(nn.Module):
+    """Runs a layer in `dtype`, since TensorRT 11 takes its precision from the graph alone."""
 
     def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
@@ -26,7 +26,10 @@ class Typed(nn.Module):
 
 
 class QuantisedLinear(nn.Module):
-    """Symmetric Q/DQ, which TensorRT fuses into an INT8 product."""
+    """A linear layer with symmetric Q/DQ nodes, which TensorRT fuses into an INT8 product.
+
+    It maps [..., inputs] to [..., outputs] in FP16.
+    """
 
     matrix: Tensor
     scale: Tensor
@@ -45,16 +48,19 @@ class QuantisedLinear(nn.Module):
         self.register_buffer("bias", linear.bias.data)
 
     def forward(self, x: Tensor) -> Tensor:
-        grid, wide = (self.input_scale, self.zero), torch.float32
-        x = onnx_node("QuantizeLinear", (x.float(), *grid), torch.int8, x.shape)
-        x = onnx_node("DequantizeLinear", (x, *grid), wide, x.shape)
+        quantisation = (self.input_scale, self.zero)
+        x = onnx_node("QuantizeLinear", (x.float(), *quantisation), torch.int8, x.shape)
+        x = onnx_node("DequantizeLinear", (x, *quantisation), torch.float32, x.shape)
         inputs = (self.matrix, self.scale)
-        matrix = onnx_node("DequantizeLinear", inputs, wide, self.matrix.shape, axis=1)
+        matrix = onnx_node("DequantizeLinear", inputs, torch.float32, self.matrix.shape, axis=1)
         return (x @ matrix + self.bias).half()
 
 
 class UnrolledLstm(nn.Module):
-    """One layer, [time, slots, width] in and out. A loop in an engine can block graph capture."""
+    """One LSTM layer with no loop, since a loop in an engine can block CUDA graph capture.
+
+    It maps [time, batch, inputs] to [time, batch, width].
+    """
 
     weights: Tensor
     recurrent: Tensor
@@ -72,16 +78,19 @@ class UnrolledLstm(nn.Module):
         for gates in (x @ self.weights + self.bias).unbind():
             # The cell stays FP32, because its errors add up over time.
             gates = (gates if hidden is None else gates + hidden @ self.recurrent).float()
-            admit, forget, new, emit = gates.chunk(4, 1)
-            added = admit.sigmoid() * new.tanh()
-            cell = added if cell is None else forget.sigmoid() * cell + added
-            outputs.append(hidden := (emit.sigmoid() * cell.tanh()).to(x.dtype))
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+            added = input_gate.sigmoid() * candidate.tanh()
+            cell = added if cell is None else forget_gate.sigmoid() * cell + added
+            outputs.append(hidden := (output_gate.sigmoid() * cell.tanh()).to(x.dtype))
         assert cell is not None
         return torch.stack(outputs), (outputs[-1][None], cell[None])
 
 
-class WideTimeNorm(nn.Module):
-    """GroupNorm in FP32, reduced by channel first so that many blocks share it."""
+class Float32GroupNorm(nn.Module):
+    """GroupNorm of [slots, channels, time] in FP32.
+
+    It reduces each channel first, so that many thread blocks share the work.
+    """
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
@@ -100,7 +109,7 @@ class WideTimeNorm(nn.Module):
 
 
 class FusedAttention(CachedAttention):
-    """Opset 24: TensorRT's in-place cache update, and its fused attention."""
+    """Attention for opset 24, with TensorRT's in-place KV cache update and its fused kernel."""
 
     fixed_rows, query_parts = True, 1
 
@@ -109,8 +118,9 @@ class FusedAttention(CachedAttention):
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         query = heads.position_query
-        single = statically_known_true(query.shape[0] * query.shape[2] == 1)
-        if not (single and isinstance(cache["table"].shape[-1], int)):
+        one_query = statically_known_true(query.shape[0] * query.shape[2] == 1)
+        static_table = isinstance(cache["table"].shape[-1], int)
+        if not (one_query and static_table):
             return super().forward(heads, cache, view)
         # For one query, looking up the table and not its scores lets TensorRT fuse two layers.
         table = cache["table"].flatten(0, -3).mT.contiguous()
@@ -124,7 +134,7 @@ class FusedAttention(CachedAttention):
 
 
 class ScatteredAttention(CachedAttention):
-    """Opset 20, which has neither."""
+    """Attention for opset 20, which has no in-place update and so copies the KV cache."""
 
     fixed_rows, query_parts = True, 1
 

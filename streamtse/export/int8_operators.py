@@ -15,16 +15,22 @@ from streamtse.model.layout import HIDDEN, View
 from streamtse.model.ring import CachedAttention, Tensors
 from streamtse.model.stack import Attention, Heads
 
-UNSIGNED_ZERO = 128
+ZERO_POINT = 128  # of activations, which are unsigned
 
 
 def int8_matmul(x: Tensor, matrix: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiply FP32 `x` [..., rows, inputs] by INT8 `matrix` [..., inputs, outputs].
+
+    `x` is quantised at run time. `scale` and `bias` have one value for each output.
+    """
     inputs = [x, matrix, scale] + ([] if bias is None else [None, bias])
     shape = (*x.shape[:-1], matrix.shape[-1])
     return onnx_node("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype, shape)
 
 
 class Int8Linear(nn.Module):
+    """A linear layer with INT8 weights, from [slots, ..., inputs] to [slots, ..., outputs]."""
+
     matrix: Tensor
     scale: Tensor
     bias: Tensor
@@ -39,40 +45,48 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if statically_known_true(x.shape[0] == 1):
             return int8_matmul(x, self.matrix, self.scale, self.bias)
-        return _UnsignedRow(x).times(self.matrix, self.scale, _offset(self.matrix)) + self.bias
+        return (
+            _QuantisedRow(x).matmul(self.matrix, self.scale, _zero_point_offset(self.matrix))
+            + self.bias
+        )
 
 
 class Int8Attention(CachedAttention):
-    """Keys and the position table as bytes, since a step is bound by reading them.
+    """Attention with INT8 keys and position table, since a decode step is bound by reading them.
 
-    Values stay FP32: their product would need the attention weights as bytes, which drops the
-    many small weights of a long ring.
+    Keys are stored as [slots, heads, head_width, positions]. Values stay FP32: an INT8 product
+    would need quantised attention weights, which drops the many small weights of a long context.
     """
 
     table_scale: Tensor
     table_offset: Tensor
-    hidden_bias: Tensor
+    mask_bias: Tensor
     step_bias: Tensor
     table_parts = ("table", "table_scale", "table_offset", "step_bias")
 
     def __init__(self, attention: Attention, distances: range) -> None:
         super().__init__(attention, distances)
-        # One more distance after those in sight, which hidden keys look up, saves the mask a pass.
+        # Masked keys look up one extra distance, which saves a pass to add the mask.
         table = F.pad(self.table, (0, 1))
-        hidden_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=HIDDEN)
+        mask_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=HIDDEN)
         # The two queries differ by a constant, so a step need only quantise one.
         difference = (attention.position_bias - attention.content_bias).detach()[:, None]
         matrix, scale = quantise(table, 1)
         self.register_buffer("table", matrix)
         self.register_buffer("table_scale", scale)
-        self.register_buffer("table_offset", _offset(matrix))
-        self.register_buffer("hidden_bias", hidden_bias)
+        self.register_buffer("table_offset", _zero_point_offset(matrix))
+        self.register_buffer("mask_bias", mask_bias)
         self.register_buffer("step_bias", difference @ table)
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
         matrix, scale = quantise(key.mT, 2)
         scale = scale * key.shape[3] ** -0.5
-        return {"key": matrix, "key_scale": scale, "key_offset": _offset(matrix), "value": value}
+        return {
+            "key": matrix,
+            "key_scale": scale,
+            "key_offset": _zero_point_offset(matrix),
+            "value": value,
+        }
 
     @staticmethod
     def row_axis(part: str) -> int:
@@ -83,20 +97,22 @@ class Int8Attention(CachedAttention):
 
     def tables(self, span: slice) -> Tensors:
         tables = {name: getattr(self, name)[..., span] for name in self.table_parts}
-        return tables | {"step_bias": tables["step_bias"] + self._hidden(tables["table"])}
+        return tables | {"step_bias": tables["step_bias"] + self._mask_bias_for(tables["table"])}
 
-    def _hidden(self, table: Tensor) -> Tensor:
-        return self.hidden_bias[-table.shape[-1] :]
+    def _mask_bias_for(self, table: Tensor) -> Tensor:
+        return self.mask_bias[-table.shape[-1] :]
 
     def forward(self, heads: Heads, cache: Tensors, view: View) -> Tensor:
         table, scale = cache["table"], cache["table_scale"]
         if statically_known_true(heads.content_query.shape[2] == 1):
-            row = _UnsignedRow(heads.content_query)
-            scores = row.times(cache["key"], cache["key_scale"], cache["key_offset"])
-            by_distance = row.times(table, scale, cache["table_offset"]) + cache["step_bias"]
+            row = _QuantisedRow(heads.content_query)
+            scores = row.matmul(cache["key"], cache["key_scale"], cache["key_offset"])
+            by_distance = row.matmul(table, scale, cache["table_offset"]) + cache["step_bias"]
         else:
             scores = int8_matmul(heads.content_query, cache["key"], cache["key_scale"])
-            by_distance = int8_matmul(heads.position_query, table, scale, self._hidden(table))
+            by_distance = int8_matmul(
+                heads.position_query, table, scale, self._mask_bias_for(table)
+            )
         index = view.distance
         if view.mask is not None:
             index = torch.where(view.mask < 0, table.shape[-1] - 1, index)
@@ -105,22 +121,23 @@ class Int8Attention(CachedAttention):
         return (scores + bias).softmax(3) @ cache["value"]
 
 
-def _offset(matrix: Tensor) -> Tensor:
-    """What a row of UNSIGNED_ZERO gives against each column."""
-    return matrix.int().sum(-2, keepdim=True, dtype=torch.int32) * UNSIGNED_ZERO
+def _zero_point_offset(matrix: Tensor) -> Tensor:
+    """The product of a row of ZERO_POINT with each column."""
+    return matrix.int().sum(-2, keepdim=True, dtype=torch.int32) * ZERO_POINT
 
 
-class _UnsignedRow:
-    """ONNX Runtime repacks a matrix on every call, unless the product is of one row and bare.
+class _QuantisedRow:
+    """Activations [..., 1, inputs], quantised with a scale for each row.
 
-    Bare means no zero point and no scale, so they are applied here. It is five times as fast.
+    ONNX Runtime repacks a matrix on every call, unless the product is of one row with no zero point
+    and no scale. Applying those here is five times as fast.
     """
 
     def __init__(self, row: Tensor) -> None:
-        self.scale = row.abs().amax(-1, keepdim=True) / (UNSIGNED_ZERO - 1) + SMALLEST_SCALE
-        self.bytes = (row / self.scale + (UNSIGNED_ZERO + 0.5)).byte()
+        self.scale = row.abs().amax(-1, keepdim=True) / (ZERO_POINT - 1) + SMALLEST_SCALE
+        self.quantised = (row / self.scale + (ZERO_POINT + 0.5)).byte()
 
-    def times(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-        shape = (*self.bytes.shape[:-1], matrix.shape[-1])
-        product = onnx_node("MatMulInteger", (self.bytes, matrix), torch.int32, shape)
+    def matmul(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        shape = (*self.quantised.shape[:-1], matrix.shape[-1])
+        product = onnx_node("MatMulInteger", (self.quantised, matrix), torch.int32, shape)
         return (product - offset).float() * scale * self.scale

@@ -1,8 +1,8 @@
-"""Finds what each graph reads and writes, by running it on shapes alone."""
+"""Finds what each graph reads and writes, by running it on the meta device, which has no data."""
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,59 +13,32 @@ from streamtse.model.ring import Tensors
 from streamtse.model.steps import Steps
 from streamtse.runtime.manifest import GraphSpec, Manifest, TensorSpec
 
+# Suffixes of the outputs that give a state its initial value, and its next one.
 START, NEXT = ".start", ".next"
-
-
-class _Watched(Mapping[str, Tensor]):
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
-        self.read: Tensors = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.read.setdefault(name, self.tensors[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
-
-
-def _meta_copy(steps: Steps) -> Steps:
-    """A copy whose weights have shapes and types but no data."""
-    replacements = {id(x): x.to("meta") for x in steps.buffers()}
-    for x in steps.parameters():
-        replacements[id(x)] = nn.Parameter(x.to("meta"), requires_grad=False)
-    return copy.deepcopy(steps, replacements)
 
 
 def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str]]]:
     """Return a manifest, and each graph's output names in the order that it returns them."""
-    programs = steps.programs()
-    graphs, starts = {}, {}
-    output_names: dict[str, list[str]] = {}
     steps = _meta_copy(steps)
-    with torch.no_grad(), torch.device("meta"):
-        tensors, caches = steps.inputs(1), steps.caches(1)
-        for graph in dict.fromkeys(name for program in programs.values() for name in program):
-            state = _Watched(tensors)
+    programs = steps.programs()
+    tensors, caches = steps.inputs(1), steps.caches(1)
+    graphs: dict[str, GraphSpec] = {}
+    starts: dict[str, str] = {}
+    output_names: dict[str, list[str]] = {}
+    for graph in dict.fromkeys(name for program in programs.values() for name in program):
+        state = _ReadRecorder(tensors)
+        with torch.no_grad(), torch.device("meta"):
             results = getattr(steps, graph)(state)
-            spec = graphs[graph] = GraphSpec(list(state.read), [], {}, {})
-            output_names[graph] = []
-            for name, value in results.items():
-                if graph == "enroll":
-                    output = name + START
-                    starts[output] = name
-                    spec.outputs.append(output)
-                elif name in state.read:
-                    output = name + NEXT
-                    (spec.in_place if name in caches else spec.updates)[output] = name
-                else:
-                    output = name
-                    spec.outputs.append(output)
-                output_names[graph].append(output)
-                tensors.setdefault(name, value)
-                tensors[output] = value
+        if graph == "enroll":
+            outputs = {name + START: name for name in results}
+            starts |= outputs
+        else:
+            outputs = {name + NEXT if name in state.read else name: name for name in results}
+        graphs[graph] = _graph_spec(list(state.read), outputs, caches)
+        output_names[graph] = list(outputs)
+        for output, name in outputs.items():
+            tensors.setdefault(name, results[name])
+            tensors[output] = results[name]
     manifest = Manifest(
         model="in memory",
         weights_sha256="",
@@ -88,6 +61,49 @@ def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str
         untrained=steps.model.untrained,
     )
     specs = manifest.buffers(list(graphs))
-    for name, one in manifest.buffers(manifest.stream_graphs).items():
-        specs[name] = dataclasses.replace(one, shape=[slots, *one.shape[1:]])
+    for name, spec in manifest.buffers(manifest.stream_graphs).items():
+        specs[name] = with_slots(spec, slots)
     return dataclasses.replace(manifest, tensors=specs, slots=slots), output_names
+
+
+def with_slots(spec: TensorSpec, slots: int) -> TensorSpec:
+    """Return the spec of the same tensor for a batch of `slots` streams."""
+    return dataclasses.replace(spec, shape=[slots, *spec.shape[1:]])
+
+
+def _graph_spec(inputs: list[str], outputs: dict[str, str], caches: Collection[str]) -> GraphSpec:
+    """`outputs` maps each of the graph's outputs to the step's name for it."""
+    spec = GraphSpec(inputs, [], {}, {})
+    for output, name in outputs.items():
+        if not output.endswith(NEXT):
+            spec.outputs.append(output)
+        elif name in caches:
+            spec.in_place[output] = name
+        else:
+            spec.updates[output] = name
+    return spec
+
+
+def _meta_copy(steps: Steps) -> Steps:
+    """A copy whose weights have shapes and types but no data."""
+    replacements = {id(buffer): buffer.to("meta") for buffer in steps.buffers()}
+    for parameter in steps.parameters():
+        replacements[id(parameter)] = nn.Parameter(parameter.to("meta"), requires_grad=False)
+    return copy.deepcopy(steps, replacements)
+
+
+class _ReadRecorder(Mapping[str, Tensor]):
+    """Named tensors, which notes the ones that are read."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+        self.read: Tensors = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read.setdefault(name, self.tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)

@@ -1,4 +1,4 @@
-"""Modules that trace to the ONNX operators we want. They are for tracing only, not for running."""
+"""Modules that export as chosen ONNX operators. PyTorch can trace them, but not run them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,8 @@ def onnx_node(
     **attributes: Any,
 ) -> Tensor:
     """Emit one ONNX node, whose output has this type and shape. `op_type` may be `domain::name`."""
-    if _on_meta_device(inputs):
+    # PyTorch's symbolic operator answers on the CPU, whatever the device of its inputs.
+    if any(x is not None and x.is_meta for x in inputs):
         return torch.empty(shape, dtype=dtype, device="meta")
     version = 1 if "::" in op_type else None
     return torch.onnx.ops.symbolic(
@@ -30,16 +31,12 @@ def onnx_node(
     )
 
 
-def _on_meta_device(inputs: Sequence[Tensor | None]) -> bool:
-    """PyTorch's symbolic operators answer on the CPU, whatever the device of their inputs."""
-    return any(x is not None and x.is_meta for x in inputs)
-
-
 def tensor_scatter(cache: Tensor, new: Tensor, start: Tensor, axis: int) -> Tensor:
+    """Write `new` into `cache` along `axis` from `start` [slots] on, in place at run time."""
     return onnx_node("TensorScatter", (cache, new, start), cache.dtype, cache.shape, axis=axis)
 
 
-def swap(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) -> None:
+def replace_modules(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) -> None:
     """Replace each module of this kind under `root` by its lowered form."""
     for parent in list(root.modules()):
         for name, child in list(parent.named_children()):
@@ -48,14 +45,17 @@ def swap(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.Module]) ->
 
 
 class Elu(nn.Module):
-    """TensorRT-RTX cannot build Elu after an LSTM, and ONNX Runtime's is slower than this."""
+    """ELU from simpler operators.
+
+    TensorRT-RTX cannot build Elu after an LSTM, and ONNX Runtime's Elu is slower than this.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.maximum(x, x.clamp(max=0).exp() - 1)
 
 
-class TimeNorm(nn.Module):
-    """GroupNorm. ONNX's own expands to twice as many passes over the signal."""
+class GroupNorm(nn.Module):
+    """GroupNorm of [slots, channels, time]. ONNX's own makes twice as many passes over it."""
 
     def __init__(self, norm: nn.GroupNorm) -> None:
         super().__init__()
@@ -63,13 +63,17 @@ class TimeNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         groups = self.norm.num_groups
-        flat = x.reshape(len(x), groups, -1)
+        flat = x.reshape(x.shape[0], groups, -1)
         inputs = (flat, torch.ones(groups), torch.zeros(groups))
-        flat = onnx_node("InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps)
+        flat = onnx_node(
+            "InstanceNormalization", inputs, x.dtype, flat.shape, epsilon=self.norm.eps
+        )
         return flat.view_as(x) * self.norm.weight[:, None] + self.norm.bias[:, None]
 
 
 class InPlaceAttention(CachedAttention):
+    """FP32 attention for the CPU, over a KV cache [slots, heads, positions, head_width]."""
+
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
 
@@ -79,8 +83,8 @@ class InPlaceAttention(CachedAttention):
         return scores.softmax(3) @ cache["value"]
 
 
-class FusedLstm(nn.Module):
-    """One layer as ONNX's LSTM operator. [time, slots, width] in and out."""
+class OnnxLstm(nn.Module):
+    """One layer as ONNX's LSTM operator, from [time, batch, inputs] to [time, batch, width]."""
 
     weights: Tensor
     recurrent: Tensor
@@ -110,19 +114,22 @@ class FusedLstm(nn.Module):
 
 
 class LoweredLstm(nn.Module):
-    """Stands in for an `nn.LSTM`, with `layer` made from each layer's weights.
+    """Stands in for an `nn.LSTM`, with a `layer` made from each of its layers' weights.
 
     Only an LSTM of one layer can be given a state, and the last layer's state is returned.
     """
 
     def __init__(self, lstm: nn.LSTM, layer: Callable[[Tensor, Tensor, Tensor], nn.Module]) -> None:
         super().__init__()
-        weights: Any = lstm.all_weights
+        parameters: Any = lstm.all_weights
         self.time_axis = int(lstm.batch_first)
-        self.layers = nn.ModuleList(layer(w.data, r.data, a + b) for w, r, a, b in weights)
+        self.layers = nn.ModuleList(
+            layer(weights.data, recurrent.data, input_bias + recurrent_bias)
+            for weights, recurrent, input_bias, recurrent_bias in parameters
+        )
 
     def forward(self, x: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
         x = x.transpose(0, self.time_axis)
         for layer in self.layers:
-            x, after = layer(x, state)
-        return x.transpose(0, self.time_axis), after
+            x, new_state = layer(x, state)
+        return x.transpose(0, self.time_axis), new_state

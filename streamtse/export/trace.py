@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,21 +10,16 @@ from typing import Any
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import torch
-from onnxscript import FLOAT, optimizer, rewriter
 from onnxscript import opset18 as op
-from onnxscript.rewriter.rules import common as rules
 from torch import Tensor, nn
 
+from streamtse.export.optimise import optimise
 from streamtse.model.ring import Tensors
 from streamtse.runtime.manifest import TensorSpec
 
 Step = Callable[[Tensors], Tensors]
 
 FIRST_OPSET_WITH_ATTENTION = 23
-# Folding Expand would store a constant once for every head of every layer, and folding
-# DequantizeLinear would turn INT8 weights back into floats.
-NEVER_FOLDED = ("Expand", "DequantizeLinear")
-REWRITE_RULES = (rules.reshape_reshape_rule, rules.collapse_slice2_rule)
 
 
 def trace(
@@ -53,7 +47,7 @@ def trace(
     if opset < FIRST_OPSET_WITH_ATTENTION:
         translations[torch.ops.aten.scaled_dot_product_attention.default] = _plain_attention
     with torch.no_grad(), _quiet(), _without_garbage_collection():
-        # Captured apart, as `torch.onnx.export` would silently fix an axis that cannot vary.
+        # Captured here, as `torch.onnx.export` retries a failed capture with narrower axes.
         program = torch.export.export(
             _StepModule(step, list(inputs)),
             (examples,),
@@ -70,7 +64,7 @@ def trace(
         )
         assert exported is not None
         model = exported.model
-        _optimise(model)
+        optimise(model)
     _name_interface(model, list(inputs), outputs)
     _strip_metadata(model)
     return model
@@ -111,36 +105,15 @@ def _without_garbage_collection() -> Iterator[None]:
         yield
 
 
-def _plain_attention(query: FLOAT, key: FLOAT, value: FLOAT, attn_mask: FLOAT) -> FLOAT:
+def _plain_attention(query: Any, key: Any, value: Any, attn_mask: Any) -> Any:
     """For old opsets. The exporter's form scales the whole key cache and looks for NaNs."""
     scale = op.Constant(value=ir.tensor(query.shape[3] ** -0.5, query.dtype))
     scores = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))
     return op.MatMul(op.Softmax(op.Add(scores, attn_mask), axis=3), value)
 
 
-def _optimise(model: ir.Model) -> None:
-    """Fold constants and merge repeated work, such as each layer's copy of a mask.
-
-    The exporter's default rules are slower, and one drops `x + 1e-12` as if it were `x + 0`.
-    """
-    passes.InlinePass()(model)
-    optimizer.fold_constants(
-        model,
-        onnx_shape_inference=True,
-        output_size_limit=sys.maxsize,
-        should_fold=lambda node: node.op_type not in NEVER_FOLDED,
-    )
-    ir.passes.Sequential(
-        rewriter.RewritePass(REWRITE_RULES),
-        passes.RemoveUnusedNodesPass(),
-        passes.RemoveUnusedOpsetsPass(),
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.DeduplicateHashedInitializersPass(),
-        passes.CommonSubexpressionEliminationPass(),
-    )(model)
-
-
 def _name_interface(model: ir.Model, inputs: list[str], outputs: list[str]) -> None:
+    # An output that is also an input, or another output, needs a node of its own to be named.
     passes.OutputFixPass()(model)
     graph = model.graph
     for value, name in zip([*graph.inputs, *graph.outputs], inputs + outputs, strict=True):
