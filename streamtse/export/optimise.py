@@ -4,15 +4,14 @@ These passes stand in for the exporter's default ones, which leave large constan
 drop the guard in `x / (y + 1e-12)` as if it were `y + 0`.
 """
 
+import math
 import sys
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 from onnxscript import optimizer
 
-# Folding Expand would store a constant once for every head of every layer, and folding
-# DequantizeLinear would turn INT8 weights back into floats.
-NEVER_FOLDED = ("Expand", "DequantizeLinear")
+LARGEST_FOLDED_EXPAND = 1024  # elements
 
 
 def optimise(model: ir.Model) -> None:
@@ -22,7 +21,7 @@ def optimise(model: ir.Model) -> None:
         model,
         onnx_shape_inference=True,
         output_size_limit=sys.maxsize,
-        should_fold=lambda node: node.op_type not in NEVER_FOLDED,
+        should_fold=_should_fold,
     )
     for node in list(model.graph):  # a copy, or the loop would meet its own replacements
         if replacement := _as_one_reshape(node) or _square_as_product(node):
@@ -38,6 +37,16 @@ def optimise(model: ir.Model) -> None:
         passes.DeduplicateHashedInitializersPass(),
         passes.CommonSubexpressionEliminationPass(),
     )(model)
+
+
+def _should_fold(node: ir.Node) -> bool:
+    """Whether to compute a node now, given that all of its inputs are constants."""
+    if node.op_type == "Expand":  # a large one would be stored once for every head of every layer
+        shape = node.outputs[0].shape
+        if shape is None or not shape.is_static():
+            return False
+        return math.prod(shape.numpy()) <= LARGEST_FOLDED_EXPAND
+    return node.op_type != "DequantizeLinear"  # which would turn INT8 weights back into floats
 
 
 def _as_one_reshape(node: ir.Node) -> list[ir.Node]:

@@ -25,7 +25,7 @@ def _unfold_bins(x: Tensor) -> Tensor:
 def _neighbours(x: Tensor) -> list[Tensor]:
     frames, padded = x.shape[1], F.pad(x, (1, 1, 1, 1))
     # Over half a window, a steady tone's phase turns by half a circle in every other bin.
-    turn = 1.0 - 2 * (torch.arange(LOW_BINS, device=x.device) % 2)
+    turn = 1.0 - 2.0 * (torch.arange(LOW_BINS, device=x.device) % 2)
     shifted = (padded[:, 1 + t : 1 + t + frames, 1 + f : 1 + f + LOW_BINS] for t, f in NEIGHBOURS)
     return [x * turn if t else x for x, (t, _) in zip(shifted, NEIGHBOURS, strict=True)]
 
