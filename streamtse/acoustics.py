@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from streamtse.audio import audio_files, read_model_rate
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
-from streamtse.runtime.samples import Samples
-from streamtse.tables import read_table
+from streamtse.io.tables import read_table
+from streamtse.runtime.audio.samples import Samples
 
 # Each codec's container, subtype and sample rate in libsndfile.
 CODECS = {

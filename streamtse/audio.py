@@ -12,10 +12,10 @@ import soxr
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
-from streamtse.headers import OPUS_RATES
-from streamtse.runtime.downmix import Downmix
-from streamtse.runtime.resampling import Resampler
-from streamtse.runtime.samples import NOTHING, Samples
+from streamtse.io.headers import OPUS_RATES
+from streamtse.runtime.audio.downmix import Downmix
+from streamtse.runtime.audio.resampling import Resampler
+from streamtse.runtime.audio.samples import NOTHING, Samples
 
 # For writing, the first subtype is the default. The others are kept if the input has them.
 FORMATS = {
@@ -43,7 +43,7 @@ class AudioFile:
     def __init__(
         self, source: Path | IO[bytes], channel: int | None = None, label: str = "the reference"
     ) -> None:
-        from streamtse.decoding import Decoder
+        from streamtse.io.decoding import Decoder
 
         if isinstance(source, Path) and not source.is_file():
             raise AudioError(f"There is no file {source}. Check the path.")
@@ -118,7 +118,7 @@ def audio_writer(
     path: Path, sample_rate: int, like: str = ""
 ) -> AbstractContextManager[Callable[[Samples], None]]:
     """Yield a function that appends mono samples. `path` appears only when all is written."""
-    from streamtse.encoding import encoder
+    from streamtse.io.encoding import encoder
 
     if path.suffix.lower() not in FORMATS or path.is_dir():
         raise AudioError(f"Cannot write {path}. Name a file ending in {', '.join(FORMATS)}.")

@@ -92,7 +92,7 @@ class Offline:
         return _on_grid(min(OVERLAP_SECONDS * SAMPLE_RATE, self.segment_samples / 4))
 
 
-class Stretch(NamedTuple):
+class DynamicAxis(NamedTuple):
     """An axis whose length is `scale` times a named size, plus `extra`."""
 
     axis: int

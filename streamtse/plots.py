@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtse.errors import SettingError
-from streamtse.files import staged
+from streamtse.io.files import staged
 
 
 def check_picture(path: Path) -> None:

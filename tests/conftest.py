@@ -12,8 +12,8 @@ from support import SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
 from streamtse.cli.default_bundle import starter_or
-from streamtse.runtime.cuda import backend as cuda_backend
-from streamtse.runtime.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.backends.cuda import backend as cuda_backend
+from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
 
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -133,8 +133,8 @@ def volta(bundle):
 @pytest.fixture
 def all_threads(monkeypatch):
     """Give even a tiny model all the threads that it asks for, however few cores there are."""
-    monkeypatch.setattr("streamtse.runtime.backends.choice.usable_cores", lambda: 256)
-    monkeypatch.setattr("streamtse.runtime.backends.onnx.MIN_THREADED_BYTES", 0)
+    monkeypatch.setattr("streamtse.runtime.backends.registry.usable_cores", lambda: 256)
+    monkeypatch.setattr("streamtse.runtime.backends.onnx_cpu.backend.MIN_THREADED_BYTES", 0)
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ PROLOGUE = """
 import asyncio, os, shutil, signal, sys, threading
 import numpy as np
 import streamtse
-from streamtse.runtime.backends import choice, onnx
+from streamtse.runtime.backends import registry as choice
+from streamtse.runtime.backends.onnx_cpu import backend as onnx
 from streamtse.runtime.backends.observed import ObservedBackend
 
 choice.usable_cores, onnx.MIN_THREADED_BYTES = lambda: 2, 0

@@ -14,10 +14,10 @@ from streamtse.cli.bench import bench_rtf
 from streamtse.cli.export import export_engines
 from streamtse.cli.main import main
 from streamtse.evaluation.cases import mix
-from streamtse.export.parity import compare
-from streamtse.export.source import source_model
-from streamtse.model.checkpoint import random_model, save_checkpoint
-from streamtse.model.config import PRESETS, StackConfig
+from streamtse.export.parity.compare import compare
+from streamtse.export.parity.source import source_model
+from streamtse.model.checkpoints.files import random_model, save_checkpoint
+from streamtse.model.startse.config import PRESETS, StackConfig
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.starter import DEMO_RECORDINGS
 

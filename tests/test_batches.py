@@ -13,7 +13,7 @@ from recordings import encoded
 from support import MIXTURE, REFERENCE, assert_refused, cli
 
 from streamtse import Voice
-from streamtse.tables import read_table
+from streamtse.io.tables import read_table
 
 MIXTURES = {"in/a.wav": MIXTURE[:9_000], "in/deep/a.WAV": MIXTURE[9_000:19_000]}
 VOICES = {"refs/a.wav": REFERENCE, "refs/deep/a.wav": MIXTURE}
@@ -78,10 +78,12 @@ def test_two_inputs_never_share_an_output_and_none_leaves_the_folder(extract):
 
 def test_kaldi_lists_are_paired_by_key_and_their_commands_never_run(extract, tiny):
     result = extract(
-        "wav.scp", "--reference", "ref.scp",
+        "wav.scp",
+        "--reference",
+        "ref.scp",
         wav_scp="one in/a.wav\r\n\r\ntwo\tin/deep/a.WAV\nbad touch trapped |\nlone in/a.wav\n",
         ref_scp="two refs/a.wav\nbad refs/a.wav\none refs/deep/a.wav\n",
-    )  # fmt: skip
+    )
     assert result.exit_code == 1
     bad, lone = result.stderr.splitlines()
     assert "never run" in bad and "lone is not in ref.scp" in lone

@@ -8,7 +8,7 @@ from support import assert_refused, bench, cli, tiny_model
 
 from streamtse import Stream
 from streamtse.bench import timing, width
-from streamtse.bench.floors import stage_floors
+from streamtse.bench.roofline import stage_roofline
 
 
 def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
@@ -35,7 +35,7 @@ def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
 
 
 def test_floors_count_what_each_stage_must_read_and_multiply(tiny):
-    floors = stage_floors(tiny_model(), tiny.backend.manifest)
+    floors = stage_roofline(tiny_model(), tiny.backend.manifest)
     # Two layers of width 32, each with 4 + 2 square matrices; the input's and the logits' too.
     weights, prefix, block = 2 * 6 * 32 * 32 + 16 * 32 + 32 * 66, 95, 50
     keys = sum(prefix + 2 * block + place for place in range(38, block + 1))

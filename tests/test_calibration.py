@@ -11,8 +11,8 @@ from streamtse import AudioError, BackendError
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
-from streamtse.export.lowering import narrowed_for_gpu
-from streamtse.export.parity import compare
+from streamtse.export.lowering.lower import narrowed_for_gpu
+from streamtse.export.parity.compare import compare
 from streamtse.model.families import steps_for
 
 CHUNKING = Chunking(160, 0.32)

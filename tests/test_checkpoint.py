@@ -6,7 +6,7 @@ import torch
 from support import tiny_model, weights_file
 
 from streamtse import CheckpointError
-from streamtse.model.checkpoint import load_model, weights_hash
+from streamtse.model.checkpoints.files import load_model, weights_hash
 
 
 def test_round_trip_keeps_config_and_weights(tmp_path):

@@ -13,10 +13,10 @@ import pytest
 from support import MIXTURE, VOICE, assert_refused, bench, cli, export, worst_errors
 
 from streamtse import BackendError, BundleError, Extractor, Voice
-from streamtse.export import gpu_build
 from streamtse.export.target import Target, choose_target, local_device
-from streamtse.runtime.cuda.backend import MAX_IDLE_WORKSPACES
-from streamtse.runtime.cuda.device import Device, Resources
+from streamtse.export.tensorrt import gpu_build
+from streamtse.runtime.backends.cuda.backend import MAX_IDLE_WORKSPACES
+from streamtse.runtime.backends.cuda.device import Device, Resources
 from streamtse.runtime.manifest import read_manifest
 
 CHUNK = 2560

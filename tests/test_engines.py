@@ -13,11 +13,11 @@ from streamtse import BackendError
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
 from streamtse.export import bundle as exporter
-from streamtse.export.engine_builder import build_engines, cache_entry
-from streamtse.export.parity import compare
+from streamtse.export.parity.compare import compare
 from streamtse.export.target import Target, local_device
+from streamtse.export.tensorrt.engine_builder import build_engines, cache_entry
 from streamtse.isolation import isolated
-from streamtse.runtime.backends.choice import load_backend
+from streamtse.runtime.backends.registry import load_backend
 from streamtse.runtime.manifest import read_manifest
 
 pytest.importorskip("tensorrt_rtx")

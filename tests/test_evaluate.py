@@ -10,10 +10,10 @@ from support import HER_VOICE, MAN, MIXTURE, WOMAN, assert_refused, cli
 
 from streamtse import BackendError
 from streamtse.evaluation.cases import Case, mix, read_cases
-from streamtse.evaluation.judges import Models, WordErrors, dnsmos, load_judge
+from streamtse.evaluation.metrics import Models, WordErrors, dnsmos, load_metric
 from streamtse.evaluation.scoring import IMPROVEMENT, System, score
 from streamtse.evaluation.signal_measures import si_sdr
-from streamtse.runtime.samples import finite
+from streamtse.runtime.audio.samples import finite
 
 HEADER = "target,interferer,reference,snr_db\n"
 
@@ -105,9 +105,21 @@ def test_a_failed_output_gets_no_credit_and_a_failed_backend_stops_the_run(liste
 
 def test_reports_set_bundles_beside_the_mixture(listed, bundle, starter_bundle, tmp_path):
     result = cli(
-        "evaluate", listed, "--bundle", bundle(), "--bundle", starter_bundle, "--measure", "none",
-        "--threads", 1, "--json", tmp_path / "r.json", "--plot", tmp_path / "p.svg",
-    )  # fmt: skip
+        "evaluate",
+        listed,
+        "--bundle",
+        bundle(),
+        "--bundle",
+        starter_bundle,
+        "--measure",
+        "none",
+        "--threads",
+        1,
+        "--json",
+        tmp_path / "r.json",
+        "--plot",
+        tmp_path / "p.svg",
+    )
     systems = json.loads((tmp_path / "r.json").read_text())["systems"]
     mixture, noise, starter = (x["scores"]["both"][IMPROVEMENT] for x in systems)
     assert noise["high"] < -10 < mixture["value"] == 0 < starter["low"]
@@ -122,9 +134,9 @@ def test_a_measure_that_was_asked_for_must_load(listed, bundle, tmp_path):
 
 
 def test_word_errors_are_counted_against_the_clean_text():
-    judge = WordErrors.__new__(WordErrors)
-    judge.target = lambda _: "the cat sat down here"
-    assert judge.score(WOMAN, "a cat sat down") == {"WER, %": (200, 4)}
+    metric = WordErrors.__new__(WordErrors)
+    metric.target = lambda _: "the cat sat down here"
+    assert metric.score(WOMAN, "a cat sat down") == {"WER, %": (200, 4)}
 
 
 def test_dnsmos_prefers_clean_speech_to_noisy():
@@ -137,14 +149,21 @@ def test_dnsmos_prefers_clean_speech_to_noisy():
 def test_model_measures_put_the_target_above_another_voice(tmp_path, measure):
     transformers.set_seed(0)
     config = transformers.WavLMConfig(
-        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16,
-        conv_dim=[8] * 7, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2,
-        tdnn_dim=[16] * 5, xvector_output_dim=16, initializer_range=0.5,
-    )  # fmt: skip
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=16,
+        conv_dim=[8] * 7,
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        tdnn_dim=[16] * 5,
+        xvector_output_dim=16,
+        initializer_range=0.5,
+    )
     transformers.WavLMForXVector(config).save_pretrained(tmp_path)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
-    judge = load_judge(measure, Models(speaker_model=str(tmp_path), speech_model=str(tmp_path)))
+    metric = load_metric(measure, Models(speaker_model=str(tmp_path), speech_model=str(tmp_path)))
     ((same, _),), ((other, _),) = (
-        judge.score(x, judge.target(WOMAN)).values() for x in (WOMAN, MAN)
+        metric.score(x, metric.target(WOMAN)).values() for x in (WOMAN, MAN)
     )
     assert other < 0.9999 < same == pytest.approx(1, abs=1e-5)

@@ -15,9 +15,9 @@ import torch
 from support import ROOT, assert_refused, cli, export, weights_file, worst_errors
 
 from streamtse import BundleError, Extractor
-from streamtse.chunking import Stretch
+from streamtse.chunking import DynamicAxis
 from streamtse.export import bundle as exporter
-from streamtse.export.trace import trace
+from streamtse.export.onnx.trace import trace
 from streamtse.runtime.manifest import TensorSpec, read_manifest
 
 GRAPHS = {"enroll", "encoder", "selm_prefill", "selm_step", "arlm", "codec_first", "codec"}
@@ -38,7 +38,7 @@ def export_function(function, spec, largest_sizes):
     ],
 )
 def test_an_exported_function_equals_pytorch(function):
-    spec = TensorSpec([2, 16], "float32", Stretch(1, "length"))
+    spec = TensorSpec([2, 16], "float32", DynamicAxis(1, "length"))
     model = export_function(function, spec, {"length": 16})
     session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
     x = torch.arange(10.0).view(2, 5)
@@ -46,7 +46,7 @@ def test_an_exported_function_equals_pytorch(function):
 
 
 def test_a_step_that_fixes_a_dynamic_axis_is_refused():
-    spec = TensorSpec([16], "float32", Stretch(0, "length"))
+    spec = TensorSpec([16], "float32", DynamicAxis(0, "length"))
     with pytest.raises(Exception, match="specialized"):
         export_function(lambda x: x + torch.ones(8), spec, {"length": 16})
 

@@ -25,13 +25,13 @@ from support import (
 )
 
 from streamtse import BackendError, Extractor, Voice
-from streamtse.export.source import source_model
-from streamtse.kernels.cpu_weights import WeightsWriter
-from streamtse.model.config import StackConfig
-from streamtse.model.sampling import sample
-from streamtse.runtime.fused import HEADER_BYTES, TILE, tiles_for
-from streamtse.runtime.fused.arithmetic import exp, matrix_at, product, quantise
-from streamtse.runtime.fused.primitives import OPTIONS, at, view
+from streamtse.export.parity.source import source_model
+from streamtse.kernels.cpu import HEADER_BYTES, TILE, tiles_for
+from streamtse.kernels.cpu.arithmetic import exp, matrix_at, product, quantise
+from streamtse.kernels.cpu.primitives import OPTIONS, at, view
+from streamtse.kernels.cpu.weights import WeightsWriter
+from streamtse.model.layers.sampling import sample
+from streamtse.model.startse.config import StackConfig
 
 # Widths that fill no tile, an odd head, a head of two tiles, and a ring longer than one tile.
 UNEVEN = {
@@ -176,8 +176,8 @@ def test_the_product_is_right_with_narrower_vectors_too():
     program = """
 import numba, numpy as np
 from numba.core.codegen import JITCPUCodegen
-from streamtse.runtime.fused.tile import tile_product
-from streamtse.runtime.fused.primitives import view
+from streamtse.kernels.cpu.tile import tile_product
+from streamtse.kernels.cpu.primitives import view
 
 def run(rows, x, cells, width, ones, out):
     x, ones, out = view(x, np.int16), view(ones, np.float32), view(out, np.float32)

@@ -27,7 +27,7 @@ from support import (
 from training import log, train
 
 from streamtse import Extractor, SettingError
-from streamtse.model.checkpoint import load_model, random_model, weights_hash
+from streamtse.model.checkpoints.files import load_model, random_model, weights_hash
 
 TINY = "gentse-tiny-random"
 
@@ -123,14 +123,26 @@ def test_what_it_cannot_do_is_refused_with_the_reason(gentse, tmp_path):
 def publish(**layout):
     """Save random stand-ins for the three pretrained parts. Return WavLM, DAC and the table."""
     transformers.set_seed(0)
-    wavlm = transformers.WavLMModel(transformers.WavLMConfig(
-        hidden_size=12, num_hidden_layers=3, num_attention_heads=2, intermediate_size=8,
-        conv_dim=[6] * 7, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2,
-        num_buckets=16, max_bucket_distance=20, initializer_range=0.5, **layout,
-    ))  # fmt: skip
-    dac = transformers.DacModel(transformers.DacConfig(
-        encoder_hidden_size=2, downsampling_ratios=[5, 64], decoder_hidden_size=8, n_codebooks=1
-    ))  # fmt: skip
+    wavlm = transformers.WavLMModel(
+        transformers.WavLMConfig(
+            hidden_size=12,
+            num_hidden_layers=3,
+            num_attention_heads=2,
+            intermediate_size=8,
+            conv_dim=[6] * 7,
+            num_conv_pos_embeddings=4,
+            num_conv_pos_embedding_groups=2,
+            num_buckets=16,
+            max_bucket_distance=20,
+            initializer_range=0.5,
+            **layout,
+        )
+    )
+    dac = transformers.DacModel(
+        transformers.DacConfig(
+            encoder_hidden_size=2, downsampling_ratios=[5, 64], decoder_hidden_size=8, n_codebooks=1
+        )
+    )
     wavlm.save_pretrained("wavlm")
     dac.save_pretrained("dac")
     safetensors.torch.save_file(load_model(TINY).codec.state_dict(), "codec.st")

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from support import SHARED, cli, needs_shared, watching
 
 from streamtse import Extractor
-from streamtse.model import upstream
-from streamtse.model.checkpoint import load_model
-from streamtse.model.config import PRESETS
+from streamtse.model.checkpoints import upstream
+from streamtse.model.checkpoints.files import load_model
+from streamtse.model.startse.config import PRESETS
 
 pytestmark = needs_shared("upstream")
 FOLDER = SHARED / "upstream"

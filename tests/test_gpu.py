@@ -13,11 +13,11 @@ from streamtse import Extractor
 from streamtse.bench.baselines import torch_runs_on
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
-from streamtse.export.engine_builder import can_build_for
-from streamtse.export.parity import compare
+from streamtse.export.parity.compare import compare
 from streamtse.export.target import local_device
+from streamtse.export.tensorrt.engine_builder import can_build_for
 from streamtse.model.families import steps_for
-from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]

@@ -17,7 +17,7 @@ from streamtse.starter import DEMO_RECORDINGS
 FILES = DEMO_RECORDINGS / "man.ogg", "--reference", DEMO_RECORDINGS / "man-reference.ogg"
 MAIN = "from streamtse.cli.main import main; main()"
 KERNEL = """
-from streamtse.runtime.fused.primitives import kernel
+from streamtse.kernels.cpu.primitives import kernel
 
 @kernel
 def double(x):
@@ -104,7 +104,7 @@ for threads in (None, 4):
 
 
 def test_a_small_model_runs_a_chunk_on_one_thread(bundle, monkeypatch):
-    monkeypatch.setattr("streamtse.runtime.backends.choice.usable_cores", lambda: 4)
+    monkeypatch.setattr("streamtse.runtime.backends.registry.usable_cores", lambda: 4)
     assert Extractor(bundle(), threads=4).backend.description.endswith(", 1 thread")
 
 

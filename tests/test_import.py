@@ -14,8 +14,8 @@ import soundfile
 import torch
 from support import MIXTURE, SHARED, assert_refused, cli, export, needs_shared
 
-from streamtse.model import hub, upstream
-from streamtse.model.checkpoint import load_model, weights_hash
+from streamtse.model.checkpoints import hub, upstream
+from streamtse.model.checkpoints.files import load_model, weights_hash
 from streamtse.runtime.manifest import read_manifest
 
 pytestmark = needs_shared("upstream")

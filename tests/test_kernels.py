@@ -8,14 +8,14 @@ from support import MIXTURE, REFERENCE, tiny_model
 
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
-from streamtse.export.parity import compare
-from streamtse.kernels.compiler import compile_kernels
-from streamtse.kernels.selm_step import write_selm_step
-from streamtse.model.checkpoint import random_model
-from streamtse.model.config import PRESETS, StackConfig
-from streamtse.model.sampling import sample
+from streamtse.export.parity.compare import compare
+from streamtse.kernels.triton.compiler import compile_kernels
+from streamtse.kernels.triton.selm_step import write_selm_step
+from streamtse.model.checkpoints.files import random_model
+from streamtse.model.layers.sampling import sample
+from streamtse.model.startse.config import PRESETS, StackConfig
 
-decode = pytest.importorskip("streamtse.kernels.decode")
+decode = pytest.importorskip("streamtse.kernels.triton.decode")
 
 
 def test_kernels_match_pytorch_as_the_ring_wraps(simulated):

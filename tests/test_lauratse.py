@@ -26,8 +26,8 @@ from support import (
 from streamtse import AudioError, Extractor, SettingError
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Offline
+from streamtse.model.codecs.level import levelled_segment
 from streamtse.model.families import steps_for
-from streamtse.model.level import levelled_segment
 
 CONTEXT = ("--context", 2)
 SEGMENT, OVERLAP, CHUNK = 32_000, 7_680, 8_960

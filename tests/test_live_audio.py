@@ -13,8 +13,8 @@ from support import HER_VOICE, MAN, MIXTURE, REFERENCE, VOICE, WOMAN, rms
 
 from streamtse import AudioError, BackendError, Extractor, SettingError, Stream, Voice, VoiceError
 from streamtse.evaluation.signal_measures import si_sdr
+from streamtse.runtime.audio.packets import Packets
 from streamtse.runtime.backends.observed import ObservedBackend
-from streamtse.runtime.packets import Packets
 
 CHUNK, BOTH = 8_960, WOMAN + MAN
 PCM = (MIXTURE[:30_000] * 32_768).astype("<i2")

@@ -166,8 +166,8 @@ def test_threads_holds_however_many_callers_there_are(bundle, options, all_threa
 def test_an_idle_stream_does_no_work(bundle):
     # In a process of its own, where no other test's threads are counted.
     program = """
-import sys, time, numpy, streamtse.runtime.backends.onnx
-streamtse.runtime.backends.onnx.MIN_THREADED_BYTES = 0
+import sys, time, numpy, streamtse.runtime.backends.onnx_cpu.backend
+streamtse.runtime.backends.onnx_cpu.backend.MIN_THREADED_BYTES = 0
 noise = numpy.random.default_rng(0).normal(0, 0.1, 32000) * numpy.hanning(32000)
 extractor = streamtse.Extractor(sys.argv[1], threads=2)
 stream = extractor.open(extractor.enroll(noise))

@@ -10,21 +10,24 @@ from support import MIXTURE, REFERENCE, rms, tiny_model
 from streamtse import SettingError
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
-from streamtse.export.parity import compare
-from streamtse.model.config import StackConfig
+from streamtse.export.parity.compare import compare
+from streamtse.model.cache.layout import Layout
+from streamtse.model.codecs.level import limit, matching_gain
 from streamtse.model.families import steps_for
-from streamtse.model.layout import Layout
-from streamtse.model.level import limit, matching_gain
-from streamtse.model.sampling import sample
+from streamtse.model.layers.sampling import sample
+from streamtse.model.startse.config import StackConfig
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
 STARTER_LIKE = {"codec": "envelope", "voice_vector": True, "selm": CONVOLVING, "arlm": CONVOLVING}
 
 
 @given(
-    block=st.integers(1, 4), blocks=st.integers(1, 3), chunks=st.integers(1, 7),
-    length=st.integers(1, 3), causal=st.booleans(),
-)  # fmt: skip
+    block=st.integers(1, 4),
+    blocks=st.integers(1, 3),
+    chunks=st.integers(1, 7),
+    length=st.integers(1, 3),
+    causal=st.booleans(),
+)
 def test_a_query_sees_the_prefix_and_kept_chunks_as_one_sequence(
     block, blocks, chunks, length, causal
 ):
@@ -52,7 +55,7 @@ def test_a_query_sees_the_prefix_and_kept_chunks_as_one_sequence(
 )
 def test_cached_steps_equal_the_whole_sequence(chunk_ms, context, changes, monkeypatch):
     # Far enough for the position to fold back too.
-    monkeypatch.setattr("streamtse.export.parity.CHUNKS_AFTER_WRAP", 8)
+    monkeypatch.setattr("streamtse.export.parity.compare.CHUNKS_AFTER_WRAP", 8)
     model = tiny_model(**changes)
     backend = TorchBackend(steps_for(model, Chunking(chunk_ms, context)))
     compare(model, backend, (MIXTURE, REFERENCE[:20_000])).require_pass()

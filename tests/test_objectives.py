@@ -7,10 +7,10 @@ from training import TAPES
 
 from streamtse import Extractor, Voice
 from streamtse.chunking import Chunking
-from streamtse.export.recording import record
-from streamtse.model.checkpoint import load_model, save_checkpoint
-from streamtse.model.config import StackConfig
-from streamtse.runtime.chunk_loop import pad_reference
+from streamtse.export.parity.recording import record
+from streamtse.model.checkpoints.files import load_model, save_checkpoint
+from streamtse.model.startse.config import StackConfig
+from streamtse.runtime.loops.chunk_loop import pad_reference
 from streamtse.train.corpus import Corpus
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.lessons import LESSONS
@@ -75,9 +75,17 @@ def test_a_generative_model_overfits_and_its_bundle_gives_the_same_tokens(tmp_pa
     assert last["regression"] < first["regression"] / 2
     save_checkpoint(model, tmp_path / "model.safetensors")
     export(
-        "--model", tmp_path / "model.safetensors", "--chunk", 240, "--precision", "fp32",
-        "--gpu", "none", "-o", tmp_path / "bundle",
-    )  # fmt: skip
+        "--model",
+        tmp_path / "model.safetensors",
+        "--chunk",
+        240,
+        "--precision",
+        "fp32",
+        "--gpu",
+        "none",
+        "-o",
+        tmp_path / "bundle",
+    )
     backend, wanted = Extractor(tmp_path / "bundle").backend, lesson_of(model, batch).tokens["selm"]
     assert len(wanted.unique()) > 16
     for mixture, tape, tokens in zip(batch.mixture, TAPES.values(), wanted, strict=True):

@@ -19,11 +19,12 @@ from click.testing import CliRunner
 from recordings import encoded
 from support import MIXTURE, REFERENCE, VOICE, assert_refused, bench, cli, export
 
-from streamtse import AudioError, SettingError, encoding
+from streamtse import AudioError, SettingError
 from streamtse.audio import audio_writer, read_model_rate
 from streamtse.cli.main import main
 from streamtse.export import bundle as exporter
-from streamtse.files import check_outputs, save_json
+from streamtse.io import encoding
+from streamtse.io.files import check_outputs, save_json
 from streamtse.runtime.manifest import read_manifest
 
 PCM = (MIXTURE * 32_768).astype("<i2").tobytes()
@@ -85,7 +86,7 @@ def test_the_next_run_removes_a_killed_runs_folder_but_not_a_live_one(extract):
 
 WORKER = """
 import os, pathlib, time
-from streamtse.files import staged
+from streamtse.io.files import staged
 from streamtse.isolation import isolated
 
 def work():

@@ -13,8 +13,8 @@ import soxr
 from support import HER_VOICE, MAN, ROOT, SHARED, WOMAN, cli, needs_shared, rms
 
 from streamtse.evaluation.signal_measures import si_sdr
-from streamtse.model.checkpoint import load_model
-from streamtse.model.config import PRESETS
+from streamtse.model.checkpoints.files import load_model
+from streamtse.model.startse.config import PRESETS
 from streamtse.starter import DEMO_RECORDINGS, STARTER_CHECKPOINT
 
 REFERENCE = DEMO_RECORDINGS / "woman-reference.ogg"
@@ -28,10 +28,21 @@ def test_the_weights_are_small_and_of_the_preset():
 @needs_shared("speech")
 def test_real_speech_improves_both_ways_and_int8_costs_little(starter_bundle, bundle, tmp_path):
     cli(
-        "evaluate", SHARED / "speech/eval/mixtures.csv", "--bundle", starter_bundle, "--bundle",
-        bundle("starter"), "--measure", "none", "--count", 12, "--threads", 1,
-        "--json", tmp_path / "scores.json",
-    )  # fmt: skip
+        "evaluate",
+        SHARED / "speech/eval/mixtures.csv",
+        "--bundle",
+        starter_bundle,
+        "--bundle",
+        bundle("starter"),
+        "--measure",
+        "none",
+        "--count",
+        12,
+        "--threads",
+        1,
+        "--json",
+        tmp_path / "scores.json",
+    )
     _, narrow, exact = json.loads((tmp_path / "scores.json").read_text())["systems"]
     for side in ("as listed", "SNR negated"):
         gains = [x["scores"][side]["SI-SDR improvement, dB"]["value"] for x in (narrow, exact)]
@@ -82,6 +93,8 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout(starter, tmp_path):
     arguments = ["extract", "mix.wav", "--reference", REFERENCE, "-o", "o.wav"]
     subprocess.run(
         [sys.executable, "-c", program, *arguments],
-        cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True,
-    )  # fmt: skip
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        check=True,
+    )
     assert si_sdr(soundfile.read(tmp_path / "o.wav")[0], WOMAN) > 3.5

@@ -12,8 +12,8 @@ from support import LAURA, assert_refused, cli, export, weights_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import log, prepare, train
 
-from streamtse.model.checkpoint import load_model
-from streamtse.model.config import PRESETS
+from streamtse.model.checkpoints.files import load_model
+from streamtse.model.startse.config import PRESETS
 from streamtse.train.corpus import Corpus
 from streamtse.train.mixing import Mixer
 from streamtse.train.muon import MuonAdamW

@@ -33,9 +33,13 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", *module, *words], stdout=log, stderr=log, cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": paths}, start_new_session=True,
-        )  # fmt: skip
+            [sys.executable, "-u", "-m", *module, *words],
+            stdout=log,
+            stderr=log,
+            cwd=ROOT,
+            env=os.environ | {"PYTHONPATH": paths},
+            start_new_session=True,
+        )
         try:
             passed = process.wait(max(deadline - began, 1)) == 0
         except subprocess.TimeoutExpired:
@@ -50,9 +54,9 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
 
 def main() -> None:
     sys.path.insert(0, str(ROOT))
-    from streamtse.export.engine_builder import can_build_for
     from streamtse.export.target import local_device
-    from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
+    from streamtse.export.tensorrt.engine_builder import can_build_for
+    from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 
     if (card := local_device()) is None:
         sys.exit("No NVIDIA GPU was found, or cuda-bindings is not installed.")

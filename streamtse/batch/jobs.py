@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from streamtse.audio import FORMATS, RECORDINGS, visible_files
 from streamtse.errors import SettingError
-from streamtse.tables import SURPLUS, read_lines, read_table, with_slashes
+from streamtse.io.tables import SURPLUS, read_lines, read_table, with_slashes
 
 TABLES, KALDI = (".csv", ".tsv"), ".scp"
 # As Libri2Mix's metadata names them.

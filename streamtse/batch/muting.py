@@ -8,7 +8,7 @@ import numpy as np
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import VoiceError
-from streamtse.runtime.samples import NOTHING, Samples
+from streamtse.runtime.audio.samples import NOTHING, Samples
 from streamtse.runtime.voice import KEPT_SECONDS, speech_hops
 
 MUTED_DB = 20

@@ -13,10 +13,10 @@ from streamtse.audio import AudioFile, audio_writer, read_model_rate
 from streamtse.batch.muting import warn_if_muted
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError
-from streamtse.files import check_outputs
+from streamtse.io.files import check_outputs
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.published import check_published_length
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.loops.published import check_published_length
 from streamtse.runtime.voice import Voice
 
 REMEMBERED_VOICES = 4

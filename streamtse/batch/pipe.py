@@ -10,9 +10,9 @@ from streamtse.audio import AudioFile, audio_writer
 from streamtse.batch.one_file import FileExtractor
 from streamtse.batch.standard_input import read_standard_input
 from streamtse.errors import SettingError
-from streamtse.files import check_outputs
-from streamtse.runtime.packets import Packets, Pcm
-from streamtse.runtime.samples import Samples, check_rate
+from streamtse.io.files import check_outputs
+from streamtse.runtime.audio.packets import Packets, Pcm
+from streamtse.runtime.audio.samples import Samples, check_rate
 from streamtse.runtime.voice import Voice
 
 STANDARD = Path("-")

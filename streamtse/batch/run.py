@@ -15,7 +15,7 @@ from tqdm import tqdm
 from streamtse.batch.jobs import Fault, Job, inputs_of
 from streamtse.batch.one_file import FileExtractor
 from streamtse.errors import AudioError, BackendError, SettingError
-from streamtse.files import identity, sha256, staged
+from streamtse.io.files import identity, sha256, staged
 
 JOURNAL = ".streamtse-journal"
 

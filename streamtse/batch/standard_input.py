@@ -41,7 +41,7 @@ def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
     if not start:
         raise AudioError("Standard input was empty. Check the command that feeds it.")
     if (kind := _kind(FILE_MARKS, start)) is None and (framed := _kind(FRAME_MARKS, start)):
-        from streamtse.decoding import is_recording
+        from streamtse.io.decoding import is_recording
 
         start += stdin.read(PROBE_BYTES)
         kind = framed if is_recording(start) else None

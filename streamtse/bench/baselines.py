@@ -9,9 +9,9 @@ from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
 from streamtse.model.families import steps_for
-from streamtse.model.network import Model
-from streamtse.runtime.backends.choice import thread_count
-from streamtse.runtime.cuda.device import Device
+from streamtse.model.startse.parts import Model
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.registry import thread_count
 
 
 def torch_runs_on(card: Device) -> bool:

@@ -16,8 +16,8 @@ from tabulate import tabulate
 from streamtse.calibration.voices import synthetic_case
 from streamtse.chunking import GRID_MS, GRID_SAMPLES, SAMPLE_RATE
 from streamtse.errors import CapacityError, SettingError
+from streamtse.runtime.audio.packets import Packets
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.packets import Packets
 from streamtse.runtime.voice import Voice
 
 TRIAL_SECONDS = 8

@@ -10,8 +10,8 @@ from streamtse.chunking import SAMPLE_RATE
 from streamtse.evaluation.cases import mix
 from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.plots import saved_figure
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.samples import Samples
 from streamtse.starter import DEMO_RECORDINGS
 
 SPEAKERS = ("woman", "man")

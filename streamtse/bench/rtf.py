@@ -14,13 +14,13 @@ from tabulate import tabulate
 
 from streamtse.bench.timing import OFFLINE_MS, Method, Timing
 from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.backends.choice import check_device, load_backend
-from streamtse.runtime.cuda.backend import CudaBackend
-from streamtse.runtime.cuda.device import Device
+from streamtse.runtime.backends.cuda.backend import CudaBackend
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.registry import check_device, load_backend
 from streamtse.runtime.manifest import Manifest
 
 if TYPE_CHECKING:
-    from streamtse.bench.floors import Floors
+    from streamtse.bench.roofline import Roofline
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Benchmark:
     peak_memory_mb: float | None
     runtime: Timing
     baselines: dict[str, Timing]
-    floors: "Floors | None" = None
+    floors: "Roofline | None" = None
 
     def speedups(self) -> dict[str, float]:
         return {name: timing.rtf / self.runtime.rtf for name, timing in self.baselines.items()}
@@ -63,7 +63,7 @@ class Benchmark:
             columns.insert(1, least | {"RTF": f"{floors.rtf:.4f}"})
             headers.insert(2, "its floor")
             ceilings.append(
-                f"Floors are at {floors.gigabytes_per_second:.0f} GB/s and "
+                f"Roofline are at {floors.gigabytes_per_second:.0f} GB/s and "
                 f"{floors.gigamacs_per_second:.0f} G multiply-adds/s, as PyTorch reaches here"
             )
         rows = [[label, *(column.get(label, "") for column in columns)] for label in columns[0]]
@@ -75,17 +75,24 @@ class Benchmark:
             else f"offline; {self.chunks} recordings of {OFFLINE_MS / 1000:g} s timed as chunks, "
             "each with its enrolment"
         )
-        return "\n".join([
-            f"Model: {self.model}, {self.precision}, {timed}" + ", paced at real time" * self.paced,
-            f"Hardware: {self.hardware}",
-            *(f"{name}: {timing.backend}" for name, timing in timings.items()),
-            "",
-            tabulate(rows, headers, disable_numparse=True, colalign=align),
-            "",
-            *ceilings,
-            *([f"Peak host memory: {self.peak_memory_mb:.0f} MB"] if self.peak_memory_mb else []),
-            *(f"{ratio:.2f}x {name}" for name, ratio in self.speedups().items()),
-        ])  # fmt: skip
+        return "\n".join(
+            [
+                f"Model: {self.model}, {self.precision}, {timed}"
+                + ", paced at real time" * self.paced,
+                f"Hardware: {self.hardware}",
+                *(f"{name}: {timing.backend}" for name, timing in timings.items()),
+                "",
+                tabulate(rows, headers, disable_numparse=True, colalign=align),
+                "",
+                *ceilings,
+                *(
+                    [f"Peak host memory: {self.peak_memory_mb:.0f} MB"]
+                    if self.peak_memory_mb
+                    else []
+                ),
+                *(f"{ratio:.2f}x {name}" for name, ratio in self.speedups().items()),
+            ]
+        )
 
 
 def benchmark(backend: Backend, method: Method, model: str | None = None) -> Benchmark:
@@ -98,18 +105,27 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
     baselines, floors = {}, None
     if method.baseline:
         from streamtse.bench.baselines import time_baselines
-        from streamtse.bench.floors import stage_floors
-        from streamtse.export.source import source_model
+        from streamtse.bench.roofline import stage_roofline
+        from streamtse.export.parity.source import source_model
 
         source = source_model(manifest, model)
         baselines = time_baselines(source, manifest.cut, card, method)
-        floors = None if manifest.gpu else stage_floors(source, manifest)
+        floors = None if manifest.gpu else stage_roofline(source, manifest)
     if method.all_baselines and not card:
         baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, method)
     return Benchmark(
-        manifest.model, manifest.precision, manifest.chunk_ms, manifest.context_seconds,
-        count, method.paced, _hardware(card), peak_mb, runtime, baselines, floors,
-    )  # fmt: skip
+        manifest.model,
+        manifest.precision,
+        manifest.chunk_ms,
+        manifest.context_seconds,
+        count,
+        method.paced,
+        _hardware(card),
+        peak_mb,
+        runtime,
+        baselines,
+        floors,
+    )
 
 
 def _peak_memory_mb() -> float | None:
@@ -141,7 +157,7 @@ def benchmark_without_engines(
 ) -> Benchmark:
     """For a GPU with no TensorRT: PyTorch's CUDA graphs with our kernels stand in for a bundle."""
     from streamtse.bench.baselines import time_baselines, with_kernels
-    from streamtse.model.checkpoint import load_model
+    from streamtse.model.checkpoints.files import load_model
 
     card, source = Device(check_device(device)), load_model(model)
     chunking = source.config.chunking(chunk_ms)
@@ -149,9 +165,17 @@ def benchmark_without_engines(
     runtime = method.time(with_kernels(source, chunking, card))
     baselines = time_baselines(source, chunking, card, method) if method.baseline else {}
     return Benchmark(
-        model, "fp16", chunk_ms, chunking.context_seconds, count, method.paced,
-        _hardware(card), None, runtime, baselines,
-    )  # fmt: skip
+        model,
+        "fp16",
+        chunk_ms,
+        chunking.context_seconds,
+        count,
+        method.paced,
+        _hardware(card),
+        None,
+        runtime,
+        baselines,
+    )
 
 
 def _hardware(card: Device | None) -> str:

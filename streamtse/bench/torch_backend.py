@@ -13,16 +13,16 @@ import torch
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking, Offline
 from streamtse.errors import SettingError
-from streamtse.export.interface import START, describe
-from streamtse.export.lowering import narrowed_for_gpu
-from streamtse.kernels import selm_step
-from streamtse.kernels.compiler import compile_kernels
+from streamtse.export.lowering.lower import narrowed_for_gpu
+from streamtse.export.onnx.interface import START, describe
+from streamtse.kernels.triton import selm_step
+from streamtse.kernels.triton.compiler import compile_kernels
 from streamtse.model.families import steps_for
-from streamtse.model.network import Model
+from streamtse.model.startse.parts import Model
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
-from streamtse.runtime.cuda.device import Device, Resources
-from streamtse.runtime.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.backends.cuda.device import Device, Resources
+from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
 
 
 class TorchBackend:

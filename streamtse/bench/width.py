@@ -23,9 +23,9 @@ from streamtse.bench.capacity import callers_voice, through_server
 from streamtse.bench.timing import OFFLINE_MS, time_backend
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import BackendError
+from streamtse.runtime.audio.packets import Packets
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.packets import Packets
-from streamtse.runtime.samples import Samples
 from streamtse.runtime.stream import Stream
 from streamtse.runtime.voice import Voice
 from streamtse.starter import DEMO_RECORDINGS

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
 from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, frames_covering
-from streamtse.model.network import Model
-from streamtse.model.stack import Attention
+from streamtse.model.layers.stack import Attention
+from streamtse.model.startse.parts import Model
 
 CLIP_MS = 2_400
 # A stack runs twice, on the reference and the mixture. The codec's later calls add little.
@@ -32,7 +32,7 @@ class LayerAudit:
     calls: int = 0
 
 
-def narrowable_layers(model: Model) -> dict[str, nn.Module]:
+def quantisable_layers(model: Model) -> dict[str, nn.Module]:
     """The layers with weight matrices. Features, norms and the residual stream are always FP32."""
     return {
         name: module
@@ -45,9 +45,13 @@ def narrowable_layers(model: Model) -> dict[str, nn.Module]:
 
 @torch.no_grad()
 def audit(
-    model: Model, chunking: Chunking | Offline, speech: Path | None, on_gpu: bool, int8: bool,
+    model: Model,
+    chunking: Chunking | Offline,
+    speech: Path | None,
+    on_gpu: bool,
+    int8: bool,
     exact_inputs: Collection[str] = (),
-) -> dict[str, LayerAudit]:  # fmt: skip
+) -> dict[str, LayerAudit]:
     """The layers in `exact_inputs` narrow only their weights."""
     if isinstance(chunking, Offline):
         chunking = Chunking(CLIP_MS // 2, CLIP_MS / 1000)
@@ -56,7 +60,7 @@ def audit(
     mixtures, references = map(torch.from_numpy, calibration_audio(speech, samples, reference))
     draw = partial(torch.randint, generator=torch.Generator().manual_seed(0))
 
-    layers = narrowable_layers(model)
+    layers = quantisable_layers(model)
     audits = {name: LayerAudit() for name in layers}
     hooks = []
     for name, layer in layers.items():
@@ -68,7 +72,7 @@ def audit(
                 layer.register_forward_hook(partial(_bound_scores, audits[name], attention))
             )
     try:
-        model.exercise(mixtures, references, chunking, draw)
+        model.calibration_forward(mixtures, references, chunking, draw)
     finally:
         for hook in hooks:
             hook.remove()
@@ -76,9 +80,14 @@ def audit(
 
 
 def _measure(
-    found: LayerAudit, on_gpu: bool, int8: bool, exact: bool, layer: nn.Module, inputs: Any,
+    found: LayerAudit,
+    on_gpu: bool,
+    int8: bool,
+    exact: bool,
+    layer: nn.Module,
+    inputs: Any,
     output: Any,
-) -> None:  # fmt: skip
+) -> None:
     x, y = inputs[0], _first(output)
     found.input_peak = max(found.input_peak, _peak(x))
     found.peak = max(found.peak, found.input_peak, _peak(y))

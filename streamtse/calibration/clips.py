@@ -6,7 +6,7 @@ import numpy as np
 
 from streamtse.audio import audio_files
 from streamtse.errors import AudioError
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.voice import Voice
 from streamtse.starter import DEMO_RECORDINGS
 

@@ -10,11 +10,11 @@ import torch
 from tabulate import tabulate
 from torch import nn
 
-from streamtse.calibration.audit import LayerAudit, audit, narrowable_layers
+from streamtse.calibration.audit import LayerAudit, audit, quantisable_layers
 from streamtse.chunking import Chunking, Offline
-from streamtse.model.network import Model
-from streamtse.model.seanet import SeanetDecoder
-from streamtse.model.stack import Stack
+from streamtse.model.codecs.seanet import SeanetDecoder
+from streamtse.model.layers.stack import Stack
+from streamtse.model.startse.parts import Model
 
 # FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
 MAX_FP16_PEAK = 8_192
@@ -67,9 +67,9 @@ def calibrate(
     if precision == "fp32":
         return Plan()
     plan = Plan(fused=[] if on_gpu else _fusable(model))
-    exact = set(filter(plan.in_a_kernel, narrowable_layers(model)))
+    exact = set(filter(plan.in_a_kernel, quantisable_layers(model)))
     plan.audits = audit(model, chunking, speech, on_gpu, precision == "int8", exact)
-    for name, layer in narrowable_layers(model).items():
+    for name, layer in quantisable_layers(model).items():
         found = plan.audits[name]
         plan.formats[name] = "fp16" if on_gpu else "int16" if name in exact else "fp32"
         if on_gpu and (fault := _fp16_fault(found)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 
 SYLLABLE_SAMPLES = 3_200
 FORMANT_RANGES_HZ = ((300, 800), (900, 2_200), (2_400, 3_200))

@@ -10,7 +10,7 @@ from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
 from streamtse.cli.command import Command, check_cut, device_option, json_option, threads_option
 from streamtse.errors import SettingError
 from streamtse.extras import install_command
-from streamtse.files import check_outputs, save_json
+from streamtse.io.files import check_outputs, save_json
 from streamtse.runtime.manifest import read_manifest
 
 if TYPE_CHECKING:
@@ -45,12 +45,24 @@ if TYPE_CHECKING:
 @device_option
 @threads_option
 def bench_rtf(
-    results: tuple[Path, ...], bundle: Path | None, model: str | None, sizes: tuple[int, ...],
-    count: int | None, offline: bool, paced: bool, baseline: bool, no_engines: bool,
+    results: tuple[Path, ...],
+    bundle: Path | None,
+    model: str | None,
+    sizes: tuple[int, ...],
+    count: int | None,
+    offline: bool,
+    paced: bool,
+    baseline: bool,
+    no_engines: bool,
     all_baselines: bool,
-    json_file: Path | None, streams: bool, url: str | None, compare: bool, plot: Path, device: str,
+    json_file: Path | None,
+    streams: bool,
+    url: str | None,
+    compare: bool,
+    plot: Path,
+    device: str,
     threads: int | None,
-) -> None:  # fmt: skip
+) -> None:
     """Time a bundle from samples in to samples out, beside cached PyTorch."""
     if compare != bool(results):
         raise SettingError("Name a bundle with --bundle, or saved results with --compare FILE...")
@@ -93,9 +105,14 @@ def bench_rtf(
 
 
 def _capacity(
-    bundle: Path | None, model: str | None, sizes: tuple[int, ...], url: str | None,
-    count: int | None, device: str, threads: int | None,
-) -> dict[str, Any]:  # fmt: skip
+    bundle: Path | None,
+    model: str | None,
+    sizes: tuple[int, ...],
+    url: str | None,
+    count: int | None,
+    device: str,
+    threads: int | None,
+) -> dict[str, Any]:
     from streamtse.bench.capacity import find_capacity, in_process, through_server
     from streamtse.cli.default_bundle import bundle_or_default
     from streamtse.runtime.extractor import DEFAULT_MAX_STREAMS, Extractor
@@ -115,9 +132,13 @@ def _capacity(
 
 
 def _run(
-    bundle: Path | None, model: str | None, chunk_ms: int | None, device: str, no_engines: bool,
+    bundle: Path | None,
+    model: str | None,
+    chunk_ms: int | None,
+    device: str,
+    no_engines: bool,
     method: "Method",
-) -> "Benchmark":  # fmt: skip
+) -> "Benchmark":
     from streamtse.bench.rtf import benchmark, benchmark_without_engines
     from streamtse.cli.default_bundle import bundle_or_default
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from streamtse.cli.command import Command, device_option, json_option, threads_option
-from streamtse.files import check_outputs, save_json
+from streamtse.io.files import check_outputs, save_json
 
 LIVE, OFFLINE = ("starter", "paper-random", "lauratse-random"), ("lauratse-random", "gentse-random")
 
@@ -26,14 +26,19 @@ LIVE, OFFLINE = ("starter", "paper-random", "lauratse-random"), ("lauratse-rando
 @device_option
 @threads_option
 def bench_width(
-    live: tuple[str, ...], offline: tuple[str, ...], count: int, minutes: float,
-    json_file: Path | None, device: str, threads: int | None,
-) -> None:  # fmt: skip
+    live: tuple[str, ...],
+    offline: tuple[str, ...],
+    count: int,
+    minutes: float,
+    json_file: Path | None,
+    device: str,
+    threads: int | None,
+) -> None:
     """Time each model through the Python API, the command line and the server."""
     from tabulate import tabulate
 
     from streamtse.bench.width import Width, start_up
-    from streamtse.runtime.backends.choice import check_device, thread_count
+    from streamtse.runtime.backends.registry import check_device, thread_count
 
     check_device(device)
     check_outputs([json_file], [*live, *offline])

@@ -13,17 +13,21 @@ import streamtse
 from streamtse.cache import user_cache, writable_cache
 from streamtse.errors import BundleError
 from streamtse.export.target import Target, choose_target
-from streamtse.files import sha256
+from streamtse.io.files import sha256
 from streamtse.isolation import isolated
 from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.backends.choice import check_device, load_backend
-from streamtse.runtime.cuda.device import Device
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.registry import check_device, load_backend
 
 
 def bundle_or_default(
-    bundle: Path | None, model: str, device: str, threads: int | None, chunk_ms: int | None = 560,
+    bundle: Path | None,
+    model: str,
+    device: str,
+    threads: int | None,
+    chunk_ms: int | None = 560,
     max_streams: int | None = None,
-) -> Backend:  # fmt: skip
+) -> Backend:
     """Load `bundle`, or else `model` as `export-engines` would export it by default."""
     if bundle:
         return load_backend(bundle, device, threads)
@@ -64,7 +68,7 @@ def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> N
 def _fingerprint() -> str:
     """Changes with the weights and with any code that shapes a bundle."""
     package, digest = Path(streamtse.__file__).parent, hashlib.sha256()
-    for folder in ("data", "model", "export", "calibration", "kernels", "runtime/fused"):
+    for folder in ("data", "model", "export", "calibration", "kernels"):
         for path in sorted((package / folder).rglob("*.*")):
             if path.parent.name != "__pycache__":
                 digest.update(path.read_bytes())

@@ -14,11 +14,11 @@ from streamtse.cli.command import (
     threads_option,
 )
 from streamtse.errors import AudioError, SettingError
-from streamtse.files import check_outputs, save_json
+from streamtse.io.files import check_outputs, save_json
 from streamtse.plots import check_picture
 
 if TYPE_CHECKING:
-    from streamtse.evaluation.judges import Judge, Models
+    from streamtse.evaluation.metrics import Metric, Models
 
 USUAL_MEASURES = ("dnsmos", "wer", "similarity")
 MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
@@ -80,8 +80,8 @@ def evaluate(
     from streamtse.evaluation.cases import read_cases
     from streamtse.evaluation.condition_scores import ConditionScores
     from streamtse.evaluation.conditions import conditions as every_condition
-    from streamtse.evaluation.judges import Models
     from streamtse.evaluation.meetings import Meetings
+    from streamtse.evaluation.metrics import Models
     from streamtse.evaluation.report import Report
     from streamtse.evaluation.scoring import System, score
     from streamtse.runtime.extractor import Extractor
@@ -113,15 +113,15 @@ def evaluate(
     for system in systems[1:]:
         click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))
     chosen = Models(device=device, **{key: name for key, name in models.items() if name})
-    judges, left_out = _judges(measures, ("wer",) if conditions else USUAL_MEASURES, chosen)
+    metrics, left_out = _metrics(measures, ("wer",) if conditions else USUAL_MEASURES, chosen)
     report: Report | ConditionScores
     if conditions:
         report = ConditionScores(systems)
-        report.score_rows(rows, every_condition(measured_rooms, noises), judges)
+        report.score_rows(rows, every_condition(measured_rooms, noises), metrics)
         if turns:
             report.score_meetings(turns)
     else:
-        score(systems, rows, judges)
+        score(systems, rows, metrics)
         report = Report(systems)
     click.echo("\n".join(["", report.text(), *(f"Not measured. {x}" for x in left_out.values())]))
     save_json(report.as_json() | {"models": vars(chosen), "not_measured": left_out}, json_file)
@@ -129,18 +129,18 @@ def evaluate(
         report.plot(plot)
 
 
-def _judges(
+def _metrics(
     measures: tuple[str, ...], usual: tuple[str, ...], models: "Models"
-) -> tuple[list["Judge"], dict[str, str]]:
+) -> tuple[list["Metric"], dict[str, str]]:
     """A measure or model that was asked for must load. A default that cannot is reported."""
-    from streamtse.evaluation.judges import load_judge
+    from streamtse.evaluation.metrics import load_metric
 
-    judges, left_out = [], {}
+    metrics, left_out = [], {}
     for name in dict.fromkeys(x for x in measures or usual if x != "none"):
         try:
-            judges.append(load_judge(name, models))
+            metrics.append(load_metric(name, models))
         except SettingError as error:
             if measures or models.differs_for(name):
                 raise
             left_out[name] = str(error)
-    return judges, left_out
+    return metrics, left_out

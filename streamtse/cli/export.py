@@ -34,10 +34,17 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 @click.option("--calibration", type=Path, help="Speech to measure ranges on: a file or folder.")
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
 def export_engines(
-    chunk: int, offline: bool, model: str | None, backend: str | None, gpu: str | None,
-    precision: str | None, context: float | None, max_streams: int | None,
-    calibration: Path | None, output: Path,
-) -> None:  # fmt: skip
+    chunk: int,
+    offline: bool,
+    model: str | None,
+    backend: str | None,
+    gpu: str | None,
+    precision: str | None,
+    context: float | None,
+    max_streams: int | None,
+    calibration: Path | None,
+    output: Path,
+) -> None:
     """Export a model as a bundle, and check every graph against PyTorch."""
     from streamtse.export.target import choose_target
 
@@ -61,8 +68,8 @@ def export_engines(
 @click.option("--gpu", help="An architecture such as sm89.  [default: the local card]")
 def build_engines(bundle: Path, gpu: str | None) -> None:
     """Rebuild BUNDLE's TensorRT engines and kernels from its graphs. Needs no PyTorch."""
-    from streamtse.export.gpu_build import rebuild
     from streamtse.export.target import parse_gpu
+    from streamtse.export.tensorrt.gpu_build import rebuild
 
     rebuild(bundle, gpu and parse_gpu(gpu), click.echo)
     click.echo(f"Rebuilt {bundle}")

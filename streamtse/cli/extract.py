@@ -44,10 +44,21 @@ from streamtse.errors import SettingError
 @device_option
 @threads_option
 def extract(
-    mixture: Path, reference: Path | None, output: Path, bundle: Path | None, seed: int,
-    top_k: int | None, as_published: bool, channel: int | None, max_attenuation: float,
-    rate: int | None, channels: int, pcm: Any, device: str, threads: int | None,
-) -> None:  # fmt: skip
+    mixture: Path,
+    reference: Path | None,
+    output: Path,
+    bundle: Path | None,
+    seed: int,
+    top_k: int | None,
+    as_published: bool,
+    channel: int | None,
+    max_attenuation: float,
+    rate: int | None,
+    channels: int,
+    pcm: Any,
+    device: str,
+    threads: int | None,
+) -> None:
     """Write the reference speaker's voice in MIXTURE: a file, folder, CSV or Kaldi .scp list.
 
     For MIXTURE or the output, - is raw PCM on standard input or output.

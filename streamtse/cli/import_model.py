@@ -7,7 +7,7 @@ import click
 
 from streamtse.cli.command import Command
 from streamtse.errors import SettingError
-from streamtse.files import check_outputs
+from streamtse.io.files import check_outputs
 
 
 @click.command("import", cls=Command)
@@ -26,9 +26,9 @@ from streamtse.files import check_outputs
 @click.option("-o", "--output", type=Path, help="[default: lauratse.safetensors, or startse...]")
 def import_model(source: str, family: Any, output: Path | None, **given: Path | None) -> None:
     """Convert LauraTSE's released weights. Files that are not given come from Hugging Face."""
-    from streamtse.model.checkpoint import save_checkpoint
-    from streamtse.model.hub import LICENCE, SOURCES, download
-    from streamtse.model.upstream import UpstreamFiles, import_lauratse
+    from streamtse.model.checkpoints.files import save_checkpoint
+    from streamtse.model.checkpoints.hub import LICENCE, SOURCES, download
+    from streamtse.model.checkpoints.upstream import UpstreamFiles, import_lauratse
 
     output = output or Path(f"{family}.safetensors")
     if output.suffix.lower() != ".safetensors":

@@ -15,9 +15,18 @@ from streamtse.cli.train import train
 from streamtse.cli.verify import verify
 
 COMMANDS = [
-    extract, serve, import_model, export_engines, build_engines, verify, evaluate, train, bench_rtf,
-    bench_width, demo,
-]  # fmt: skip
+    extract,
+    serve,
+    import_model,
+    export_engines,
+    build_engines,
+    verify,
+    evaluate,
+    train,
+    bench_rtf,
+    bench_width,
+    demo,
+]
 
 
 @click.group(commands=COMMANDS)

@@ -26,9 +26,15 @@ from streamtse.errors import SettingError
 @device_option
 @threads_option
 def serve(
-    bundle: Path | None, host: str, port: int, max_streams: int | None,
-    allow_origin: tuple[str, ...], idle_seconds: float, device: str, threads: int | None,
-) -> None:  # fmt: skip
+    bundle: Path | None,
+    host: str,
+    port: int,
+    max_streams: int | None,
+    allow_origin: tuple[str, ...],
+    idle_seconds: float,
+    device: str,
+    threads: int | None,
+) -> None:
     """Serve live PCM over a WebSocket, files over HTTP, and a page to try them."""
     from streamtse.cli.default_bundle import bundle_or_default
     from streamtse.runtime.extractor import Extractor

@@ -13,11 +13,11 @@ from streamtse.cli.command import Command, device_option, source_model_option
 @source_model_option
 def verify(bundle: Path, device: str, model: str | None) -> None:
     """Compare BUNDLE with PyTorch, stage by stage, before and after its ring wraps."""
-    from streamtse.runtime.backends.choice import load_backend
+    from streamtse.runtime.backends.registry import load_backend
 
     backend = load_backend(bundle, device, None)
-    from streamtse.export.parity import compare
-    from streamtse.export.source import source_model
+    from streamtse.export.parity.compare import compare
+    from streamtse.export.parity.source import source_model
 
     manifest = backend.manifest
     click.echo(f"Model: {manifest.model}")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamtse import librimix
 from streamtse.audio import read_model_rate
 from streamtse.errors import AudioError, SettingError
-from streamtse.runtime.samples import Samples
-from streamtse.tables import Row, read_table, require_whole
+from streamtse.io import librimix
+from streamtse.io.tables import Row, read_table, require_whole
+from streamtse.runtime.audio.samples import Samples
 
 COLUMNS = ("target", "interferer", "reference", "snr_db")
 MAX_SNR_DB, MAX_GAIN = 100, 1e5

@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from streamtse.evaluation.cases import Case, read_listed
 from streamtse.evaluation.conditions import Condition, Scene, down_a_phone_line
-from streamtse.evaluation.judges import Judge, Scores
 from streamtse.evaluation.meetings import Excerpt, Meetings
+from streamtse.evaluation.metrics import Metric, Scores
 from streamtse.evaluation.scoring import IMPROVEMENT, System
 from streamtse.evaluation.signal_measures import frames_lost, gain_db, si_sdr
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.voice import Voice
 
 LOST, WRONG, LEVEL = "Frames lost, %", "Wrong speaker when quieter, %", "Median level, dB"
@@ -48,29 +48,31 @@ class ConditionScores:
             self._trials[condition, measure][system].append(share)
 
     def score_rows(
-        self, rows: Sequence[Sequence[Case]], conditions: list[Condition], judges: list[Judge]
+        self, rows: Sequence[Sequence[Case]], conditions: list[Condition], metrics: list[Metric]
     ) -> None:
         """Only conditions with two voices score a row both ways round."""
         for seed, cases in enumerate(tqdm(rows, "Scoring", unit="row", disable=None, leave=False)):
             scenes = [Scene(*case.audio()[:2], read_listed(case.reference)) for case in cases]
-            truths = [[judge.target(scene.target) for judge in judges] for scene in scenes]
+            truths = [[metric.target(scene.target) for metric in metrics] for scene in scenes]
             for condition in conditions:
                 ways = len(scenes) if condition.kind == "two voices" else 1
                 for clean, truth in zip(scenes[:ways], truths, strict=False):
-                    asked = [] if condition.kind == "absent" else [*zip(judges, truth, strict=True)]
+                    asked = (
+                        [] if condition.kind == "absent" else [*zip(metrics, truth, strict=True)]
+                    )
                     quieter = clean.target.std() < clean.other.std()
                     self._score(condition, condition.scene(clean, seed), quieter, asked)
 
     def _score(
-        self, condition: Condition, scene: Scene, quieter: bool, judges: list[tuple[Judge, Any]]
+        self, condition: Condition, scene: Scene, quieter: bool, metrics: list[tuple[Metric, Any]]
     ) -> None:
         heard, voice = scene.heard, Voice(scene.reference)
         for index, system in enumerate(self._systems):
             output = system.run(heard, voice, heard if condition.kind == "absent" else None)
             values = _measures(condition.kind, output, heard, scene, quieter)
             self._add(condition.name, index, {name: (x, 1) for name, x in values.items()})
-            for judge, truth in judges:
-                self._add(condition.name, index, judge.score(output, truth))
+            for metric, truth in metrics:
+                self._add(condition.name, index, metric.score(output, truth))
 
     def score_meetings(self, meetings: Meetings) -> None:
         """Others' turns count by recording. Own turns count by person, so the worst shows."""

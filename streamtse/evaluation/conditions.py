@@ -13,7 +13,7 @@ from numpy.random import Generator
 from streamtse.acoustics import band_pass, frequencies, synthetic_room, through_codec
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.evaluation.cases import mix
-from streamtse.runtime.samples import MIN_RATE, Samples
+from streamtse.runtime.audio.samples import MIN_RATE, Samples
 from streamtse.runtime.voice import Voice
 
 # A band is its low edge, its high edge and its Butterworth order.

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError
 from streamtse.evaluation.cases import MAX_SECONDS, read_listed, read_number
-from streamtse.runtime.samples import NOTHING, Samples
+from streamtse.io.tables import read_table, require_whole
+from streamtse.runtime.audio.samples import NOTHING, Samples
 from streamtse.runtime.voice import Voice
-from streamtse.tables import read_table, require_whole
 
 COLUMNS = ("file", "speaker", "start_s", "end_s")
 MIN_REFERENCE_SECONDS = 2

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import NotFiniteError
 from streamtse.evaluation.cases import Case
-from streamtse.evaluation.judges import Judge, Scores
+from streamtse.evaluation.metrics import Metric, Scores
 from streamtse.evaluation.signal_measures import gain_db, si_sdr, succeeded
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.samples import Samples
 from streamtse.runtime.voice import Voice
 
 IMPROVEMENT, RTF = "SI-SDR improvement, dB", "RTF"
@@ -82,18 +82,18 @@ def _estimate(shares: np.ndarray) -> Estimate:
     return Estimate(value, float(low), float(high))
 
 
-def score(systems: list[System], rows: Sequence[Sequence[Case]], judges: list[Judge]) -> None:
+def score(systems: list[System], rows: Sequence[Sequence[Case]], metrics: list[Metric]) -> None:
     for cases in tqdm(rows, "Scoring", unit="mixture", disable=None, leave=False):
         voices = {path: Voice.load(path) for path in {case.reference for case in cases}}
         targets: dict[bytes, list[Any]] = {}
         for case in cases:
             target, other, mixture = case.audio()
             if target.tobytes() not in targets:
-                targets[target.tobytes()] = [judge.target(target) for judge in judges]
+                targets[target.tobytes()] = [metric.target(target) for metric in metrics]
             for system in systems:
                 output, scores = _separate(system, voices[case.reference], target, other, mixture)
-                for judge, wanted in zip(judges, targets[target.tobytes()], strict=True):
-                    scores |= judge.score(output, wanted)
+                for metric, wanted in zip(metrics, targets[target.tobytes()], strict=True):
+                    scores |= metric.score(output, wanted)
                 system.scores[case.side].append(scores)
 
 

@@ -3,7 +3,7 @@
 import fast_bss_eval.numpy
 import numpy as np
 
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 
 LIMIT_DB = 100
 # An output this far below its mixture is the paper's null output.

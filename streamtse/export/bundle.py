@@ -8,26 +8,26 @@ import torch
 from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
-from streamtse.chunking import Chunking, Offline, Stretch
-from streamtse.export.engine_builder import choose_library
-from streamtse.export.fused_operators import write_weights
-from streamtse.export.gpu_build import Say, build_for, choose_kernels, device_for
-from streamtse.export.interface import describe, with_slots
-from streamtse.export.lowering import lower
-from streamtse.export.parity import compare
-from streamtse.export.pieces import Call, kernel_nodes, split_at_kernels, split_decode_step
+from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.export.lowering.fused_operators import write_weights
+from streamtse.export.lowering.lower import lower
+from streamtse.export.onnx.interface import describe, with_slots
+from streamtse.export.onnx.partition import Call, kernel_nodes, split_at_kernels, split_decode_step
+from streamtse.export.onnx.trace import trace
+from streamtse.export.onnx.weights import WeightsFile
+from streamtse.export.parity.compare import compare
 from streamtse.export.target import CPU_SLOTS, Target
-from streamtse.export.trace import trace
-from streamtse.export.weights import WeightsFile
-from streamtse.files import staged
-from streamtse.kernels import selm_step
-from streamtse.model.checkpoint import NAMED_MODELS, load_model, weights_hash
+from streamtse.export.tensorrt.engine_builder import choose_library
+from streamtse.export.tensorrt.gpu_build import Say, build_for, choose_kernels, device_for
+from streamtse.io.files import staged
+from streamtse.kernels.triton import selm_step
+from streamtse.model.checkpoints.files import NAMED_MODELS, load_model, weights_hash
+from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.model.families import ALL_PRESETS
-from streamtse.model.hub import LICENCE
-from streamtse.model.network import Model
-from streamtse.model.startse import StarTSE
+from streamtse.model.startse.network import StarTSE
+from streamtse.model.startse.parts import Model
 from streamtse.model.steps import Steps
-from streamtse.runtime.backends.choice import load_backend, require_onnxruntime
+from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
 
 
@@ -103,7 +103,7 @@ def _write_graphs(
     if manifest.slots > 1 and unfused_step and not target.gpu:
         batched["selm_step"] = "selm_step_batch"
         any_slots = {
-            name: dataclasses.replace(spec, stretch=Stretch(0, "slots"))
+            name: dataclasses.replace(spec, stretch=DynamicAxis(0, "slots"))
             for name, spec in one_slot.items()
         }
         writer.write("selm_step", batched["selm_step"], any_slots, {"slots": CPU_SLOTS})

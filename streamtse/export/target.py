@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 
 from streamtse.errors import BackendError, SettingError
-from streamtse.runtime.cuda.device import Device
-from streamtse.runtime.cuda.onnx_runner import has_cuda_provider
-from streamtse.runtime.cuda.tensorrt_library import TENSORRT_MODULES
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.backends.cuda.tensorrt_library import TENSORRT_MODULES
 from streamtse.runtime.manifest import check_max_streams
 
 VOLTA = "sm70"

@@ -1,1 +1,1 @@
-"""Fused GPU kernels for the SELM decode step, which is most of a chunk's launches."""
+"""Hand-written kernels that stand in for parts of a graph: Numba's for CPUs, Triton's for GPUs."""

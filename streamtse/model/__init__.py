@@ -1,1 +1,1 @@
-"""StarTSE in PyTorch: the one definition that trains, is exported and judges the exports."""
+"""StarTSE in PyTorch: the one definition that trains, is exported and metrics the exports."""

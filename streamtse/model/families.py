@@ -3,19 +3,19 @@
 from typing import Any, NamedTuple
 
 from streamtse.chunking import Chunking, Offline
-from streamtse.model import config
 from streamtse.model.bandsplit.config import BANDSPLIT_PRESETS, BandSplitConfig
 from streamtse.model.bandsplit.network import BandSplit
 from streamtse.model.bandsplit.steps import BandSplitSteps
-from streamtse.model.gentse import GenTSE
-from streamtse.model.gentse_config import GENTSE_PRESETS, GenConfig
-from streamtse.model.gentse_steps import GenSteps
-from streamtse.model.lauratse import LauraTSE
-from streamtse.model.lauratse_steps import LauraSteps
-from streamtse.model.network import Model
-from streamtse.model.ring import CachedAttention
-from streamtse.model.startse import StarTSE
-from streamtse.model.startse_steps import StarSteps
+from streamtse.model.cache.ring import CachedAttention
+from streamtse.model.gentse.config import GENTSE_PRESETS, GenConfig
+from streamtse.model.gentse.network import GenTSE
+from streamtse.model.gentse.steps import GenSteps
+from streamtse.model.lauratse.network import LauraTSE
+from streamtse.model.lauratse.steps import LauraSteps
+from streamtse.model.startse import config
+from streamtse.model.startse.network import StarTSE
+from streamtse.model.startse.parts import Model
+from streamtse.model.startse.steps import StarSteps
 from streamtse.model.steps import Steps
 
 Config = config.ModelConfig | GenConfig | BandSplitConfig

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import Chunking, Offline, Stretch
-from streamtse.model.codecs import DELAY_SAMPLES, SeanetCodec
-from streamtse.model.network import Model
-from streamtse.model.ring import Tensors, if_active
-from streamtse.model.sampling import sample
+from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.model.cache.ring import Tensors, if_active
+from streamtse.model.codecs.funcodec import DELAY_SAMPLES, SeanetCodec
+from streamtse.model.layers.sampling import sample
+from streamtse.model.startse.parts import Model
 
 State = Mapping[str, Tensor]
 
@@ -35,7 +35,7 @@ class Steps(nn.Module):
         self.first_codec = "codec_first" if self.rereads_latents else "codec"
         # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
         self.sizes: dict[str, list[int]] = {}
-        self.stretches: dict[str, Stretch] = {}
+        self.dynamic_axes: dict[str, DynamicAxis] = {}
 
     def programs(self) -> dict[str, list[str]]:
         """The lists of graphs that the runtime runs."""

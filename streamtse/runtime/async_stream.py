@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from typing import Any, Self
 
 from streamtse.runtime.attributes import CheckedAttributes
-from streamtse.runtime.packets import Audio
+from streamtse.runtime.audio.packets import Audio
 from streamtse.runtime.stream import Stream
 
 

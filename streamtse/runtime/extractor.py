@@ -13,21 +13,21 @@ import numpy as np
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, SettingError, VoiceError
 from streamtse.runtime.attributes import CheckedAttributes
+from streamtse.runtime.audio.packets import Audio, Packets, Pcm
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.backends.base import Array, Backend
-from streamtse.runtime.backends.choice import load_backend
-from streamtse.runtime.chunk_loop import ChunkLoop, starting_state
-from streamtse.runtime.chunker import Chunker
+from streamtse.runtime.backends.registry import load_backend
 from streamtse.runtime.forking import ThreadPool
+from streamtse.runtime.loops.chunk_loop import ChunkLoop, starting_state
+from streamtse.runtime.loops.chunker import Chunker
+from streamtse.runtime.loops.published import as_published
+from streamtse.runtime.loops.segments import Segmenter
+from streamtse.runtime.loops.token_decoder import SPEAKERS
+from streamtse.runtime.loops.windows import WindowLoop
 from streamtse.runtime.manifest import check_max_streams
-from streamtse.runtime.packets import Audio, Packets, Pcm
-from streamtse.runtime.passages import SPEAKERS
-from streamtse.runtime.published import as_published
-from streamtse.runtime.samples import Samples
 from streamtse.runtime.scheduler import Scheduler
-from streamtse.runtime.segments import Segmenter
 from streamtse.runtime.stream import Stream
 from streamtse.runtime.voice import Voice
-from streamtse.runtime.windows import WindowLoop
 
 if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
@@ -41,9 +41,12 @@ class Extractor(CheckedAttributes):
     _how_to_change = "Give the option to a new Extractor, or to `open`."
 
     def __init__(
-        self, bundle: str | os.PathLike[str], device: str = "auto", threads: int | None = None,
+        self,
+        bundle: str | os.PathLike[str],
+        device: str = "auto",
+        threads: int | None = None,
         max_streams: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         """Load a bundle. `threads` defaults to 4, and is capped at the usable cores."""
         self._adopt(load_backend(Path(bundle), device, threads), max_streams)
 
@@ -98,10 +101,17 @@ class Extractor(CheckedAttributes):
         return voice
 
     def open(
-        self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None,
-        *, channels: int | None = None, channel: int | None = None, pcm: Pcm = "s16le",
+        self,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        *,
+        channels: int | None = None,
+        channel: int | None = None,
+        pcm: Pcm = "s16le",
         max_attenuation_db: float = float("inf"),
-    ) -> Stream:  # fmt: skip
+    ) -> Stream:
         """Start a stream. `top_k` defaults to the model's own; 1 is greedy.
 
         `channels` are averaged unless one `channel` is chosen. `pcm` is the format of bytes.
@@ -153,9 +163,15 @@ class Extractor(CheckedAttributes):
         return as_published(self.backend, self._scheduler, mixture, reference, *sampling)
 
     def _open_offline(
-        self, voice: Voice, sample_rate: int = SAMPLE_RATE, seed: int = 0, top_k: int | None = None,
-        *, max_attenuation_db: float = float("inf"), **form: Any,
-    ) -> Stream:  # fmt: skip
+        self,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        *,
+        max_attenuation_db: float = float("inf"),
+        **form: Any,
+    ) -> Stream:
         delay, packets = self.backend.manifest.offline.segment_samples, Packets(**form)
         begin = partial(self._begin, voice, seed, top_k)
         return Stream(lambda: Segmenter(begin()), delay, sample_rate, packets, max_attenuation_db)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, Stretch, frames_covering
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, DynamicAxis, Offline, frames_covering
 from streamtse.errors import BundleError, SettingError
-from streamtse.files import sha256
+from streamtse.io.files import sha256
 
 FORMAT_VERSION = 1
 MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused.bin"
@@ -29,7 +29,7 @@ BUNDLE_KEYS = {"format_version", "weights_sha256", "tensors", "graphs", "files",
 class TensorSpec:
     shape: list[int]  # at its largest
     dtype: str
-    stretch: Stretch | None = None
+    stretch: DynamicAxis | None = None
 
     def shape_at(self, sizes: Mapping[str, Any]) -> list[int]:
         if not self.stretch:
@@ -237,7 +237,7 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
             raise _damaged(folder, f"{MANIFEST} has been changed")
         del values["format_version"]
         values["tensors"] = {
-            name: TensorSpec(v["shape"], v["dtype"], v["stretch"] and Stretch(*v["stretch"]))
+            name: TensorSpec(v["shape"], v["dtype"], v["stretch"] and DynamicAxis(*v["stretch"]))
             for name, v in values["tensors"].items()
         }
         values["graphs"] = {name: GraphSpec(**v) for name, v in values["graphs"].items()}

@@ -11,11 +11,11 @@ import numpy as np
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError, StreamClosedError
 from streamtse.runtime.attributes import CheckedAttributes
-from streamtse.runtime.blend import Blend
+from streamtse.runtime.audio.blend import Blend
+from streamtse.runtime.audio.packets import Audio, Packets
+from streamtse.runtime.audio.resampling import Resampler, most_held_seconds
+from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
 from streamtse.runtime.forking import repair_after_fork
-from streamtse.runtime.packets import Audio, Packets
-from streamtse.runtime.resampling import Resampler, most_held_seconds
-from streamtse.runtime.samples import NOTHING, Samples, check_rate
 
 
 class Cutter(Protocol):
@@ -48,9 +48,13 @@ class Stream(CheckedAttributes):
     _max_attenuation_db: float
 
     def __init__(
-        self, begin: Callable[[], Cutter], model_delay: int, sample_rate: int, packets: Packets,
+        self,
+        begin: Callable[[], Cutter],
+        model_delay: int,
+        sample_rate: int,
+        packets: Packets,
         max_attenuation_db: float = math.inf,
-    ) -> None:  # fmt: skip
+    ) -> None:
         check_rate(sample_rate)
         self._sample_rate, self._bypass = sample_rate, False
         self.max_attenuation_db = max_attenuation_db

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import AudioError, VoiceError
-from streamtse.runtime.dc_offset import OffsetRemover
-from streamtse.runtime.packets import Audio, Packets
-from streamtse.runtime.resampling import Resampler
-from streamtse.runtime.samples import NOTHING, Samples, check_rate
+from streamtse.runtime.audio.dc_offset import OffsetRemover
+from streamtse.runtime.audio.packets import Audio, Packets
+from streamtse.runtime.audio.resampling import Resampler
+from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
 
 FORMAT_VERSION = 1
 LABEL = "streamtse voice, format {}, {} samples"
@@ -67,7 +67,7 @@ class Voice:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a float WAV file with a label, under any name."""
-        from streamtse.encoding import encoder
+        from streamtse.io.encoding import encoder
 
         label = LABEL.format(FORMAT_VERSION, len(self.samples))
         with encoder(Path(path), SAMPLE_RATE, "WAV", "FLOAT", label) as write:

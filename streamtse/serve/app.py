@@ -99,11 +99,17 @@ class Server(uvicorn.Server):
         # There is no limit_concurrency, as it would let silent connections fail /health. The app
         # limits streams, files and handshakes, and the watchdog limits the rest.
         config = uvicorn.Config(
-            app, ws="websockets-sansio", ws_max_size=settings.max_message_bytes,
-            ws_per_message_deflate=False, lifespan="off", log_level="warning", proxy_headers=False,
+            app,
+            ws="websockets-sansio",
+            ws_max_size=settings.max_message_bytes,
+            ws_per_message_deflate=False,
+            lifespan="off",
+            log_level="warning",
+            proxy_headers=False,
             # A pong may wait behind a quick client's own audio. Quiet clients have their own limit.
-            ws_ping_timeout=None, timeout_graceful_shutdown=1,
-        )  # fmt: skip
+            ws_ping_timeout=None,
+            timeout_graceful_shutdown=1,
+        )
         super().__init__(config)
 
     async def on_tick(self, counter: int) -> bool:

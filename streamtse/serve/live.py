@@ -12,7 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from streamtse.errors import CapacityError, SettingError
 from streamtse.runtime.async_stream import AsyncStream
-from streamtse.runtime.packets import Pcm
+from streamtse.runtime.audio.packets import Pcm
 from streamtse.serve.failures import REFUSED, describe
 from streamtse.serve.options import StreamOptions
 from streamtse.serve.service import NO_TOKEN, SHUTTING_DOWN, Service

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from streamtse.audio import AudioFile
 from streamtse.errors import AudioError
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.voice import Voice
 from streamtse.serve.options import StreamOptions, parse_query
 from streamtse.serve.service import Service

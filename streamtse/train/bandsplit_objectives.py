@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.bandsplit.network import BandSplit
-from streamtse.model.features import full_precision
+from streamtse.model.layers.features import full_precision
 from streamtse.train.corpus import Corpus
 from streamtse.train.mixing import SPEEDS, Batch
 from streamtse.train.objective import Objective, Terms

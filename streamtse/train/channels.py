@@ -13,7 +13,7 @@ from scipy import fft
 
 from streamtse.acoustics import band_pass, frequencies, synthetic_room, through_codec
 from streamtse.chunking import SAMPLE_RATE
-from streamtse.runtime.samples import MIN_RATE, Samples
+from streamtse.runtime.audio.samples import MIN_RATE, Samples
 from streamtse.train.recipe import Shares
 
 Spectrum = NDArray[np.complex64]

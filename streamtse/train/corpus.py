@@ -13,14 +13,14 @@ import torch
 from scipy.ndimage import maximum_filter1d
 from tqdm import tqdm
 
-from streamtse import librimix
 from streamtse.audio import audio_files, read_model_rate
 from streamtse.chunking import MEL_HOP
 from streamtse.errors import AudioError
-from streamtse.files import staged
+from streamtse.io import librimix
+from streamtse.io.files import staged
+from streamtse.io.tables import read_table
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.backends.base import Array
-from streamtse.runtime.samples import Samples
-from streamtse.tables import read_table
 
 TAPE_RMS = 0.05
 # Hops under this share of the loud ones' RMS are pauses. Those far from any speech are dropped.

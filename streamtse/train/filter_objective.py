@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
-from streamtse.model.codecs import DELAY_SAMPLES
-from streamtse.model.features import LEVEL_FLOOR_DB, after_silence, full_precision, power
-from streamtse.model.startse import StarTSE
+from streamtse.model.codecs.funcodec import DELAY_SAMPLES
+from streamtse.model.layers.features import LEVEL_FLOOR_DB, after_silence, full_precision, power
+from streamtse.model.layers.kmeans import fit_codebooks
+from streamtse.model.startse.network import StarTSE
 from streamtse.train.corpus import Corpus
-from streamtse.train.kmeans import fit_codebooks
 from streamtse.train.mixing import Batch
 from streamtse.train.objective import Objective, Terms
 from streamtse.train.speaker_classes import SpeakerClasses

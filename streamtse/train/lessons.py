@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
-from streamtse.model.codebooks import nearest
-from streamtse.model.config import TOKENS_PER_FRAME
-from streamtse.model.gentse import GenTSE, on_grid
-from streamtse.model.startse import Enrolment, StarTSE
-from streamtse.train.kmeans import fit_codebooks
+from streamtse.model.gentse.network import GenTSE, on_grid
+from streamtse.model.layers.codebooks import nearest
+from streamtse.model.layers.kmeans import fit_codebooks
+from streamtse.model.startse.config import TOKENS_PER_FRAME
+from streamtse.model.startse.network import Enrolment, StarTSE
 from streamtse.train.mixing import Batch
 from streamtse.train.objective import Terms
 

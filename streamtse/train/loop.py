@@ -18,7 +18,7 @@ from tqdm import tqdm
 from streamtse.acoustics import read_noises, read_rooms
 from streamtse.chunking import SAMPLE_RATE, Chunking
 from streamtse.errors import AudioError, SettingError
-from streamtse.model.hub import LICENCE
+from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.runtime.backends.base import Array
 from streamtse.train.batches import step_seed, training_batches
 from streamtse.train.channels import Surroundings

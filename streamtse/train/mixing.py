@@ -11,7 +11,7 @@ from scipy import fft
 from torch import Tensor
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
-from streamtse.runtime.samples import Samples
+from streamtse.runtime.audio.samples import Samples
 from streamtse.train import channels
 from streamtse.train.channels import Channel, Spectrum, Surroundings
 from streamtse.train.corpus import TAPE_RMS, Corpus

@@ -5,9 +5,9 @@ from typing import Any
 
 import safetensors.torch
 
-from streamtse.model.checkpoint import random_model
-from streamtse.model.front_ends import pretrained_dac, pretrained_wavlm
-from streamtse.model.gentse_config import GenConfig
+from streamtse.model.checkpoints.files import random_model
+from streamtse.model.gentse.config import GenConfig
+from streamtse.model.gentse.front_ends import pretrained_dac, pretrained_wavlm
 from streamtse.pretrained import loading
 from streamtse.train.recipe import Pretrained
 

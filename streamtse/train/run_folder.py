@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from streamtse.errors import CheckpointError, SettingError
-from streamtse.files import SCRATCH_PREFIX, sha256, staged
-from streamtse.model.checkpoint import save_checkpoint
+from streamtse.io.files import SCRATCH_PREFIX, sha256, staged
+from streamtse.model.checkpoints.files import save_checkpoint
 from streamtse.train.recipe import Recipe
 
 

@@ -9,8 +9,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from streamtse.errors import SettingError
-from streamtse.evaluation.judges import mos_scorer
-from streamtse.model.checkpoint import load_model, random_model
+from streamtse.evaluation.metrics import mos_scorer
+from streamtse.model.checkpoints.files import load_model, random_model
 from streamtse.model.families import ALL_PRESETS
 from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.filter_objective import FilterObjective

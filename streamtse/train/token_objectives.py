@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
-from streamtse.model.codebooks import nearest
-from streamtse.model.features import full_precision
-from streamtse.runtime.samples import Samples
+from streamtse.model.layers.codebooks import nearest
+from streamtse.model.layers.features import full_precision
+from streamtse.runtime.audio.samples import Samples
 from streamtse.train.corpus import Corpus
 from streamtse.train.lessons import LESSONS, GenLesson, Lesson, Staged
 from streamtse.train.mixing import Batch
@@ -19,7 +19,7 @@ from streamtse.train.objective import Objective, Terms
 from streamtse.train.recipe import Preference
 
 
-def _surprise(logits: Tensor, tokens: Tensor) -> Tensor:
+def _nll(logits: Tensor, tokens: Tensor) -> Tensor:
     """Each token's negative log-likelihood, [rows, tokens]."""
     return -logits.float().log_softmax(-1).gather(-1, tokens[..., None]).flatten(1)
 
@@ -70,7 +70,7 @@ class TeacherForcing(Objective):
         logits = lesson.logits(self.model, self._inputs(lesson))
         pairs = [(x, lesson.tokens[stage]) for stage, x in logits.items()]
         return lesson.other_terms(self.model, logits) | {
-            "nll": torch.stack([_surprise(*pair).mean() for pair in pairs]).sum(),
+            "nll": torch.stack([_nll(*pair).mean() for pair in pairs]).sum(),
             "accuracy": torch.stack([(x.argmax(-1) == y).float().mean() for x, y in pairs]).mean(),
         }
 
@@ -95,9 +95,12 @@ class DirectPreference(_WithFrozenCopy):
     WEIGHTS: ClassVar = {"preference": 1.0}
 
     def __init__(
-        self, model: Any, weights: Mapping[str, float], settings: Preference,
+        self,
+        model: Any,
+        weights: Mapping[str, float],
+        settings: Preference,
         score: Callable[[Samples], float],
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(model, weights)
         self._settings, self._score, self._stage = settings, score, self._lesson.SPEAKING
         model.requires_grad_(False).get_submodule(self._stage).requires_grad_(True)
@@ -122,7 +125,7 @@ class DirectPreference(_WithFrozenCopy):
 
         def gained(tokens: Tensor) -> Tensor:
             before, now = (self._logits(lesson, x, tokens) for x in (self.frozen, self.model))
-            return (_surprise(before, tokens) - _surprise(now, tokens)).sum(1)
+            return (_nll(before, tokens) - _nll(now, tokens)).sum(1)
 
         best, worst = map(gained, self._best_and_worst(lesson))
         margin = self._settings.beta * (best - worst)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from streamtse.chunking import MEL_HOP
-from streamtse.model.features import WINDOW
+from streamtse.model.layers.features import WINDOW
 from streamtse.train.objective import Terms
 
 # Errors this far below the target, or below the mixture where there is none, are good enough.

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import tensorrt_bindings as real
 
-from streamtse.export.engine_builder import _build
-from streamtse.runtime.cuda.tensorrt_library import logger
-from streamtse.runtime.cuda.tensorrt_runner import EngineRunner
+from streamtse.export.tensorrt.engine_builder import _build
+from streamtse.runtime.backends.cuda.tensorrt_library import logger
+from streamtse.runtime.backends.cuda.tensorrt_runner import EngineRunner
 from streamtse.runtime.manifest import EngineBuild
 
 PLAIN = {"bool": True, "str": "name", "None": None, "int": 0}

@@ -15,7 +15,7 @@ import torch
 from cuda.bindings import driver as real
 
 from streamtse.export.target import local_device
-from streamtse.kernels import decode
+from streamtse.kernels.triton import decode
 
 Status = real.CUresult
 NO_REAL_GPU = local_device() is None

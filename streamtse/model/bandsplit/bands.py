@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.model.features import BINS, POWER_FLOOR, RANGE_DB, decibels, power
+from streamtse.model.layers.features import BINS, POWER_FLOOR, RANGE_DB, decibels, power
 
 LOW_BINS, LOW_BANDS, HIGH_BANDS = 64, 16, 8
 BANDS = LOW_BANDS + HIGH_BANDS

@@ -17,15 +17,15 @@ from streamtse.model.bandsplit.blocks import Block
 from streamtse.model.bandsplit.config import BandSplitConfig
 from streamtse.model.bandsplit.memory import Memory
 from streamtse.model.bandsplit.speaker import SpeakerEncoder, history_frames, similarity
-from streamtse.model.config import MEL_BANDS
-from streamtse.model.features import (
+from streamtse.model.layers.features import (
     LEVEL_FLOOR_DB,
     Features,
     Synthesis,
     after_silence,
     full_precision,
 )
-from streamtse.model.network import Draw, Model
+from streamtse.model.startse.config import MEL_BANDS
+from streamtse.model.startse.parts import Draw, Model
 
 
 class Separator(nn.Module):
@@ -108,6 +108,8 @@ class BandSplit(Model):
     def vocabularies(self) -> dict[str, Tensor]:
         return {}
 
-    def exercise(self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw) -> None:
+    def calibration_forward(
+        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw
+    ) -> None:
         frames = torch.full((len(mixture),), reference.shape[1] // MEL_HOP)
         self(mixture, self.enroll(reference, frames), chunking)

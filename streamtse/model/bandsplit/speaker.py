@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from streamtse.model.bandsplit.config import BandSplitConfig
 from streamtse.model.bandsplit.memory import Memory
-from streamtse.model.config import MEL_BANDS
+from streamtse.model.startse.config import MEL_BANDS
 
 TAPS = 3
 

@@ -5,7 +5,7 @@ import torch
 from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.bandsplit.memory import Memory
 from streamtse.model.bandsplit.network import BandSplit
-from streamtse.model.ring import CachedAttention, Tensors, if_active
+from streamtse.model.cache.ring import CachedAttention, Tensors, if_active
 from streamtse.model.steps import State, Steps
 
 

@@ -1,0 +1,1 @@
+"""Builds TensorRT engines and Triton kernels for one GPU architecture."""

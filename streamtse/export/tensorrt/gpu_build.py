@@ -1,0 +1,122 @@
+"""The part of an export that belongs to one GPU: engines and kernels. It needs no torch."""
+
+import dataclasses
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from streamtse.errors import BackendError, SettingError
+from streamtse.export.parity.recording import check_against_saved
+from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
+from streamtse.export.tensorrt.engine_builder import build_engines
+from streamtse.io.files import staged
+from streamtse.kernels.triton.compiler import compile_kernels, has_triton
+from streamtse.runtime.backends.base import Backend
+from streamtse.runtime.backends.cuda.backend import CudaBackend
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_manifest
+
+TIMED_CHUNKS = 20
+Say = Callable[[str], None]
+
+
+def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
+    assert target.gpu is not None
+    engines = build_engines(folder, manifest, target.gpu) if target.backend == "tensorrt" else None
+    kernels = manifest.kernels and dataclasses.replace(
+        manifest.kernels, compiled={}, chosen_on=None
+    )
+    if kernels and has_triton():
+        kernels = compile_kernels(kernels, target.gpu, folder)
+    if engines and manifest.opset < IN_PLACE_OPSET:
+        manifest = _with_copied_caches(manifest)
+    return dataclasses.replace(
+        manifest, backend=target.backend, gpu=target.gpu, engines=engines, kernels=kernels
+    ).write(folder)
+
+
+def _with_copied_caches(manifest: Manifest) -> Manifest:
+    """TensorRT lets an output share an input's buffer only through TensorScatter."""
+    graphs, tensors = dict(manifest.graphs), dict(manifest.tensors)
+    for name, spec in manifest.graphs.items():
+        graphs[name] = dataclasses.replace(spec, updates=spec.updates | spec.in_place, in_place={})
+        tensors |= {output: tensors[cache] for output, cache in spec.in_place.items()}
+    return dataclasses.replace(manifest, graphs=graphs, tensors=tensors)
+
+
+def device_for(target: Target) -> Device | None:
+    """The local GPU, if it can run what was built for `target`."""
+    device = local_device()
+    has_library = target.backend == "tensorrt" or has_cuda_provider()
+    return device if device and device.architecture == target.gpu and has_library else None
+
+
+def choose_kernels(
+    folder: Path, manifest: Manifest, plain: Backend, device: Device, say: Say
+) -> None:
+    """Keep the kernels only if they match PyTorch on this card, and beat the graph."""
+    if not (manifest.kernels and manifest.kernels.compiled):
+        say("Decode kernels: none. They need Triton, no batch, and a plain FP16 StarTSE SELM.")
+        return
+    kernels = dataclasses.replace(manifest.kernels, chosen_on=device.name)
+    with_kernels = dataclasses.replace(manifest, kernels=kernels)
+    try:
+        backend = CudaBackend(folder, with_kernels, device)
+        report = check_against_saved(backend, folder)
+    except BackendError as error:
+        say(f"Decode kernels: not used, as they cannot run here. {error}")
+        return
+    if not report.passed:
+        say(f"{report.text()}\nDecode kernels: not used, as they disagree with PyTorch.")
+        return
+    ours, theirs = chunk_ms(backend), chunk_ms(plain)
+    verdict = "used" if ours < theirs else "not used"
+    say(f"Decode kernels: {verdict}. A chunk takes {ours:.2f} ms with them, {theirs:.2f} without.")
+    if ours < theirs:
+        with_kernels.write(folder)
+
+
+def chunk_ms(backend: Backend) -> float:
+    """The median time of a chunk's graphs with the ring full."""
+    manifest, seconds = backend.manifest, []
+    workspace = backend.workspace(manifest.stream_graphs)
+    prefix = manifest.tensors["selm.0.value.start"].shape[2]
+    state = {"top_k": manifest.top_k, "position": manifest.chunking.blocks, "prefix_length": prefix}
+    for name, value in state.items():
+        workspace.write(name, np.array([value]))
+    for _ in range(TIMED_CHUNKS):
+        began = time.perf_counter()
+        workspace.run(manifest.programs["next"])
+        seconds.append(time.perf_counter() - began)
+    return 1000 * float(np.median(seconds))
+
+
+def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
+    """Replace a GPU bundle's engines and kernels, by default with ones for the local card."""
+    manifest = read_manifest(folder, check_built=False)
+    if manifest.gpu is None:
+        raise SettingError(f"{folder} is for the CPU. Run `export-engines --backend tensorrt`.")
+    target = Target("tensorrt", gpu or Device(0).architecture, manifest.precision)
+    if target.opset < manifest.opset:
+        raise SettingError(
+            f"{target.gpu} needs graphs of its own. Run `export-engines --backend onnx --gpu "
+            f"{target.gpu}`, and then this command on that bundle."
+        )
+    check_replaceable(folder)
+    with staged(folder) as draft:
+        shutil.copytree(
+            folder, draft, ignore=lambda _, names: [n for n in names if n.endswith(BUILT)]
+        )
+        manifest = build_for(draft, manifest, target)
+        if device := device_for(target):
+            backend = CudaBackend(draft, manifest, device)
+            report = check_against_saved(backend, draft)
+            say(report.text())
+            report.require_pass()
+            choose_kernels(draft, manifest, backend, device, say)
+        else:
+            say(f"The engines have not been run: there is no {target.gpu} card here.")

@@ -1,0 +1,46 @@
+"""Compiles a bundle's kernels to cubins. This needs Triton, but no GPU and no torch."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+from streamtse.isolation import isolated
+from streamtse.runtime.manifest import KernelStep
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def compile_kernels(step: KernelStep, gpu: str, folder: Path) -> KernelStep:
+    compiled = isolated("compiling kernels", _compile, step, gpu, folder)
+    return dataclasses.replace(step, compiled=compiled, chosen_on=None)
+
+
+def _compile(step: KernelStep, gpu: str, folder: Path) -> dict[str, dict[str, int]]:
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from streamtse.kernels.triton import decode
+
+    target, compiled = GPUTarget("cuda", int(gpu.removeprefix("sm")), 32), {}
+    for cubin, source in step.sources.items():
+        function = getattr(decode, source["function"])
+        types = source["pointers"] + ["constexpr"] * len(source["sizes"])
+        # Every buffer is aligned, which lets loads be 16 bytes wide.
+        aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(source["pointers"]))}
+        signature = dict(zip(function.arg_names, types, strict=True))
+        kernel = triton.compile(
+            ASTSource(function, signature, source["sizes"], aligned),
+            target=target,
+            options={"num_warps": source["warps"]},
+        )
+        (folder / cubin).write_bytes(kernel.asm["cubin"])
+        parameters = set(re.findall(rf"{source['function']}_param_\d+", kernel.asm["ptx"]))
+        compiled[cubin] = {"parameters": len(parameters), "shared_bytes": kernel.metadata.shared}
+    return compiled

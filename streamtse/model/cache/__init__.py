@@ -1,0 +1,1 @@
+"""Attention masks, positions and KV caches, for whole sequences and for streams."""

@@ -1,0 +1,90 @@
+"""A stack's memory over a passage whose length is not known until run time."""
+
+import itertools
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from streamtse.model.cache.layout import HIDDEN, AttentionMask, AttentionWindow
+from streamtse.model.cache.ring import CachePass, Ring, Tensors
+from streamtse.model.layers.stack import EVERY, Attention, Heads
+
+
+class Prefill(CachePass):
+    """One pass over all of `x`. Positions from `causal_from` on are hidden from those before them.
+
+    Given a `state`, it also fills the front of the caches, for `DecodeStep` to go on from.
+    """
+
+    def __init__(
+        self,
+        ring: Ring,
+        x: Tensor,
+        parts: int = 1,
+        causal_from: int | None = None,
+        state: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        super().__init__(ring, state or {}, torch.zeros(1, dtype=torch.int64, device=x.device))
+        self._count, self._causal_from = x.shape[1], causal_from
+        seen = self._count if causal_from is None else causal_from
+        self.attention_window = AttentionWindow(ring.layout, 0, 0, 0, 0, seen)
+        self._borders = [self._count * part // parts for part in range(parts + 1)]
+        self._views = [self._view(*ends) for ends in itertools.pairwise(self._borders)]
+
+    def _view(self, first: int, end: int) -> tuple[AttentionMask, slice]:
+        """For the queries from `first` to `end`, with the span of distances that they need."""
+        count, device, mask = self._count, self._start.device, None
+        key = torch.arange(count, device=device)
+        distance = ((torch.arange(end - first, device=device) + first)[:, None] - key)[None, None]
+        if self._causal_from is not None:
+            mask = torch.where((distance >= 0) | (key < self._causal_from), 0.0, HIDDEN)
+        least = first - count + 1
+        return AttentionMask(distance - least, mask), self._ring.span(least, end)
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached = self._ring.layers[layer]
+        packed = cached.pack(heads.key, heads.value)
+        if self._state:
+            self._store(layer, packed)
+        if queries is not EVERY:  # then they are the last few
+            view, span = self._view(self._count - heads.content_query.shape[2], self._count)
+            return cached(heads, packed | cached.tables(span), view)
+        attended = []
+        for ends, (view, span) in zip(itertools.pairwise(self._borders), self._views, strict=True):
+            content, position = (query[:, :, slice(*ends)] for query in heads[:2])
+            part = heads._replace(content_query=content, position_query=position)
+            attended.append(cached(part, packed | cached.tables(span), view))
+        return torch.cat(attended, 2)
+
+
+def step_tables(ring: Ring, rows: int) -> Tensors:
+    """The position tables for a cache of this many rows, cut once for all of its steps."""
+    return {
+        f"{ring.name}.{layer}.{part}": table[None]
+        for layer, cached in enumerate(ring.layers)
+        for part, table in cached.tables(ring.span(0, rows - 1)).items()
+    }
+
+
+class DecodeStep(CachePass):
+    """A pass over the place of the last frame drawn. The prefill left `length` places."""
+
+    def __init__(
+        self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(ring, state, state["length"] + (state["frame"] - 1).clamp(min=0))
+        self.attention_window = AttentionWindow(ring.layout, 0, self._start, 0, 0, 0)
+        fixed = ring.layers[0].fixed_rows
+        count = ring.layout.capacity if fixed else state[f"{ring.name}.0.value"].shape[2]
+        rows = torch.arange(count, device=self._start.device)
+        distance = self._start[:, None, None, None] - rows
+        self._view = AttentionMask(distance.clamp(min=0), torch.where(distance >= 0, 0.0, HIDDEN))
+        self._tables = tables
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        cached = self._ring.layers[layer]
+        tables = {k: self._tables[f"{self._ring.name}.{layer}.{k}"] for k in cached.table_parts}
+        return cached(
+            heads, self._store(layer, cached.pack(heads.key, heads.value)) | tables, self._view
+        )

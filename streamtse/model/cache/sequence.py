@@ -1,0 +1,50 @@
+"""A stack's memory when it is given a whole sequence at once."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from streamtse.model.cache.layout import AttentionWindow, Layout
+from streamtse.model.layers.stack import Attention, Heads, relative_attention
+
+
+class Prefix(NamedTuple):
+    """A reference as one stack remembers it."""
+
+    layers: list[tuple[Tensor, Tensor]]  # keys and values, [slots, heads, places, head_width]
+    length: Tensor  # real places, at the right-hand end
+
+
+class WholeSequence:
+    """Masks and distances over all of `x` [slots, places, width], with no cache."""
+
+    def __init__(
+        self, layout: Layout, x: Tensor, prefix: Prefix | None = None, padding: Tensor | int = 0
+    ) -> None:
+        if prefix:
+            # Training may pad its references less than a stream does.
+            layout = replace(layout, prefix=prefix.layers[0][0].shape[2])
+        places = layout.places(x.shape[1], x.device)
+        self._view = layout.view(places, places, prefix.length if prefix else None, padding)
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self._layout, self._prefix = layout, prefix
+        self.attention_window = AttentionWindow(
+            layout, 0, 0, prefix.length if prefix else 0, padding, layout.seen
+        )
+        self._present = (torch.arange(x.shape[1], device=x.device)[None] >= padding)[:, :, None]
+
+    def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        self.layers.append((heads.key, heads.value))
+        if self._prefix:
+            key, value = self._prefix.layers[layer]
+            heads = heads._replace(
+                key=torch.cat([key, heads.key], 2), value=torch.cat([value, heads.value], 2)
+            )
+        table = attention.position_table(self._layout.distances)
+        return relative_attention(heads, table, self._view.rows(queries))
+
+    def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
+        return F.pad(x * self._present, (0, 0, length, 0))

@@ -1,0 +1,1 @@
+"""Codecs turn a model's latents into sound. `base` has their interface."""

@@ -1,0 +1,76 @@
+"""SimCodec: a HiFi-GAN-style autoencoder with one codebook, and no norm over time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.model.gentse.config import SimCodecShape
+
+SLOPE, NORM_EPS = 0.1, 1e-6
+
+
+def _centred(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Conv1d:
+    return nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2 * dilation, dilation=dilation)
+
+
+def _resampling(stride: int) -> tuple[int, int, int]:
+    """A kernel, stride and padding that change a length by exactly this factor."""
+    return 2 * stride + stride % 2, stride, (stride + 1) // 2
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
+        super().__init__()
+        self.dilated = nn.ModuleList(_centred(width, width, kernel, x) for x in dilations)
+        self.plain = nn.ModuleList(_centred(width, width, kernel) for _ in dilations)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for dilated, plain in zip(self.dilated, self.plain, strict=True):
+            x = x + plain(F.leaky_relu(dilated(F.leaky_relu(x, SLOPE)), SLOPE))
+        return x
+
+
+class Stage(nn.Module):
+    """A change of rate, then the mean of residual blocks. The encoder norms their running sum."""
+
+    def __init__(self, resample: nn.Conv1d | nn.ConvTranspose1d, shape: SimCodecShape) -> None:
+        super().__init__()
+        width, encodes = resample.out_channels, isinstance(resample, nn.Conv1d)
+        self.resample = resample
+        self.blocks = nn.ModuleList(Residual(width, k, shape.dilations) for k in shape.kernels)
+        self.norms = nn.ModuleList(nn.LayerNorm(width, NORM_EPS) for _ in shape.kernels * encodes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.resample(x)
+        total = x
+        for index, block in enumerate(self.blocks):
+            total = total + block(x) if index else block(x)
+            total = self.norms[index](total.mT).mT if self.norms else total
+        return total / len(self.blocks)
+
+
+class SimCodec(nn.Module):
+    entries: Tensor
+
+    def __init__(self, shape: SimCodecShape) -> None:
+        super().__init__()
+        widths = [shape.width >> stage for stage in range(len(shape.strides) + 1)]
+        stages = [(widths[i], widths[i + 1], _resampling(s)) for i, s in enumerate(shape.strides)]
+        self.encoder = nn.Sequential(
+            _centred(1, widths[-1], 7),
+            *(Stage(nn.Conv1d(b, a, *geometry), shape) for a, b, geometry in reversed(stages)),
+            nn.LeakyReLU(SLOPE),
+            _centred(shape.width, shape.dimension, 3),
+        )
+        self.register_buffer("entries", torch.randn(shape.size, shape.dimension))
+        self.decoder = nn.Sequential(
+            _centred(shape.dimension, shape.width, 7),
+            *(Stage(nn.ConvTranspose1d(a, b, *geometry), shape) for a, b, geometry in stages),
+            nn.LeakyReLU(SLOPE),
+            _centred(widths[-1], 1, 7),
+            nn.Tanh(),
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[slots, frames] to samples."""
+        return self.decoder(F.embedding(tokens, self.entries).mT)[:, 0]

@@ -1,0 +1,1 @@
+"""GenTSE, an offline model with a semantic and an acoustic language model."""

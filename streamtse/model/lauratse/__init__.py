@@ -1,0 +1,1 @@
+"""LauraTSE, StarTSE's offline parent."""

@@ -1,0 +1,111 @@
+"""LauraTSE as cached steps, over passages of any length up to a bound.
+
+A passage goes through `encoder`, `selm_prefill`, `selm_step` for each further frame, `arlm` and a
+codec. Offline it is a segment of a file. Live it is the window that ends with the newest chunk.
+"""
+
+import torch
+
+from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking, DynamicAxis, Offline
+from streamtse.model.cache.layout import HIDDEN
+from streamtse.model.cache.prefill import Prefill
+from streamtse.model.cache.ring import CachedAttention, Tensors
+from streamtse.model.codecs.funcodec import DELAY_SAMPLES
+from streamtse.model.lauratse.network import LauraTSE
+from streamtse.model.segment_steps import EXTRA_POSITIONS, SegmentSteps
+from streamtse.model.startse.config import TOKENS_PER_FRAME
+from streamtse.model.steps import State
+
+
+class LauraSteps(SegmentSteps):
+    model: LauraTSE
+
+    def __init__(
+        self,
+        model: LauraTSE,
+        chunking: Chunking | Offline,
+        attention: type[CachedAttention] = CachedAttention,
+    ) -> None:
+        super().__init__(model, chunking, attention)
+        frames = chunking.context_samples // CODEC_HOP
+        reference = 1 + model.config.reference_frames
+        mixture = max(1 + chunking.context_samples // MEL_HOP, reference)  # one graph encodes both
+        reference = mixture if self.offline else reference
+        self.new_frames = frames if isinstance(chunking, Offline) else chunking.codec_frames
+        self.places = reference + mixture + EXTRA_POSITIONS + frames
+        self.encoder_ring = self._ring("encoder", mixture)
+        self.selm_ring, self.arlm_ring = (self._ring(x, self.places) for x in ("selm", "arlm"))
+        most = {"reference": reference, "mel_frames": mixture, "prompt": frames, "frames": frames}
+        self._declare(most, [self.selm_ring], CODEC_HOP)
+        self.dynamic_axes["window"] = DynamicAxis(1, "mel_frames", MEL_HOP, MEL_HOP)
+        self.dynamic_axes["context"] = DynamicAxis(1, "mel_frames")
+        if self.offline:
+            self.dynamic_axes["latents"] = DynamicAxis(1, "frames")
+            self.dynamic_axes["decoded"] = self.dynamic_axes["output"]
+        else:
+            self.sizes["frames"][0] = self.new_frames
+
+    def programs(self) -> dict[str, list[str]]:
+        programs = {
+            "enroll": ["encoder"],
+            "prompt": ["encoder", "selm_prefill"],
+            "step": ["selm_step"],
+            "refine": ["arlm"],
+        }
+        if isinstance(self.chunking, Offline):
+            return programs | {"segment": ["codec_segment"]}
+        return programs | {"first": [self.first_codec], "next": ["codec"]}
+
+    def inputs(self, slots: int) -> Tensors:
+        chunking = self.chunking
+        live = isinstance(chunking, Chunking)
+        tokens = (self._most("frames"), TOKENS_PER_FRAME)
+        floats = self._shaped(
+            slots,
+            torch.float32,
+            window=((self._most("mel_frames") + 1) * MEL_HOP,),
+            reference=(self._most("reference"), self.model.config.dimension),
+            uniform=(self.new_frames, TOKENS_PER_FRAME),
+            mixture=(self.new_frames * CODEC_HOP + DELAY_SAMPLES * live,),
+            loudness=(1,),
+        )
+        integers = self._shaped(
+            slots, torch.int64, prompt=tokens, spoken=tokens, top_k=(), may_end=(), active=()
+        )
+        codec = self._codec_state(slots, chunking) if isinstance(chunking, Chunking) else {}
+        return self.caches(slots) | floats | integers | codec
+
+    def encoder(self, state: State) -> Tensors:
+        features = self.model.log_mel(state["window"])
+        return {"context": self.model.encoder(features, Prefill(self.encoder_ring, features))}
+
+    def selm_prefill(self, state: State) -> Tensors:
+        """`prompt` is a row that stands for the task, then the frames that are already spoken."""
+        prefix = self.model.selm_prefix(state["reference"], state["context"])
+        x = torch.cat([prefix, self.model.selm_inputs(state["prompt"])], 1)
+        output, updates = self._prefill(self.selm_ring, state, x, prefix.shape[1])
+        # The end token is never the first, which would leave nothing to decode.
+        logits = self.model.token_logits(output)
+        return {"logits": logits, **self._draw_first(state, logits), **updates}
+
+    def selm_step(self, state: State) -> Tensors:
+        model = self.model
+        output, updates = self._step(
+            self.selm_ring, state, model.codebooks(self._last_drawn(state))
+        )
+        logits = model.token_logits(output, with_end=True)
+        end = torch.arange(logits.shape[3], device=logits.device) == model.config.codebook_size
+        barred = torch.where(end & (state["may_end"][:, None, None, None] == 0), HIDDEN, 0.0)
+        drawn = self._draw(state, logits + barred, state["frame"], state["tokens"])
+        return {"logits": model.token_logits(output), **drawn, **updates}
+
+    def arlm(self, state: State) -> Tensors:
+        joined = self.model.joined(state["reference"], state["context"])
+        x = self.model.arlm_block(joined, state["spoken"], self.places)
+        kept = state["spoken"].shape[1] if self.offline else self.new_frames
+        memory = Prefill(self.arlm_ring, x, self.attention.query_parts)
+        return {"latents": self.model.arlm(x, memory, slice(-kept, None))}
+
+    def codec_segment(self, state: State) -> Tensors:
+        decoded = self.model.codec.decoder(state["latents"])  # type: ignore[operator]
+        return {"decoded": decoded, "output": self._levelled(state, decoded)}

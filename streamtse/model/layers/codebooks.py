@@ -1,0 +1,33 @@
+"""Residual vector quantisation: tokens to vectors and back."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.model.startse.config import ModelConfig
+
+
+def nearest(vectors: Tensor, entries: Tensor) -> Tensor:
+    return (entries.square().sum(1) - 2 * vectors @ entries.T).argmin(-1)
+
+
+class Codebooks(nn.Module):
+    entries: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        shape = (config.codebooks, config.codebook_size, config.dimension)
+        self.register_buffer("entries", torch.randn(shape))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Sum the vectors of tokens [..., n] from the first n codebooks."""
+        count, size = tokens.shape[-1], self.entries.shape[1]
+        starts = torch.arange(count, device=tokens.device) * size
+        return F.embedding(tokens + starts, self.entries[:count].flatten(0, 1)).sum(-2)
+
+    def quantise(self, vectors: Tensor) -> Tensor:
+        tokens = []
+        for entries in self.entries:
+            tokens.append(nearest(vectors, entries))
+            vectors = vectors - entries[tokens[-1]]
+        return torch.stack(tokens, -1)

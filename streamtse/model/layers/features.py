@@ -1,0 +1,134 @@
+"""Causal log-mel features. Always FP32: they span 80 dB of power."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE
+from streamtse.model.bandsplit.config import BandSplitConfig
+from streamtse.model.startse.config import MEL_BANDS, ModelConfig
+
+WINDOW = 2 * MEL_HOP
+BINS = WINDOW // 2 + 1
+RANGE_DB = 80.0
+POWER_FLOOR = 1e-15
+# RANGE_DB above the power floor, so that silence maps to the quietest feature.
+LEVEL_FLOOR_DB = -70.0
+LEVEL_FALL_DB_PER_FRAME = 3.0 * MEL_HOP / SAMPLE_RATE
+
+
+def hann() -> Tensor:
+    return torch.hann_window(WINDOW, dtype=torch.float64)
+
+
+def mel_filters() -> Tensor:
+    """Slaney's triangular filters with area normalisation. [BINS, MEL_BANDS]"""
+    log_step = math.log(6.4) / 27
+    top = 15 + math.log(SAMPLE_RATE / 2 / 1000) / log_step
+    mel = torch.linspace(0, top, MEL_BANDS + 2, dtype=torch.float64)
+    edges = torch.where(mel < 15, mel * 200 / 3, 1000 * ((mel - 15) * log_step).exp())
+    low, centre, high = edges[:-2], edges[1:-1], edges[2:]
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, BINS, dtype=torch.float64)[:, None]
+    triangle = torch.minimum((hertz - low) / (centre - low), (high - hertz) / (high - centre))
+    return (triangle.clamp(min=0) * 2 / (high - low)).float()
+
+
+def after_silence(samples: Tensor) -> Tensor:
+    """Give a signal the hop of history that its first frame reads."""
+    return F.pad(samples, (MEL_HOP, 0))
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """For features, codecs and losses, which training's mixed precision would spoil."""
+    kind = x.device.type
+    # An export would record even a context that changes nothing.
+    mixed = not x.is_meta and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if mixed else nullcontext()
+
+
+def power(spectrum: Tensor) -> Tensor:
+    real, imaginary = spectrum.split(BINS, -1)
+    return real * real + imaginary * imaginary
+
+
+def decibels(power: Tensor) -> Tensor:
+    return power.clamp(min=POWER_FLOOR).log() * (10 / math.log(10))
+
+
+def frame_shape(db: Tensor) -> Tensor:
+    """Each frame against its own peak, in units of 20 dB, which is about its spread."""
+    return (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
+
+
+class Synthesis(nn.Module):
+    """The inverse of `Features.spectrum`, by overlap-add."""
+
+    window: Tensor
+    basis: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        window = hann() / (hann().square() + hann().roll(MEL_HOP).square())
+        unit = torch.eye(BINS, dtype=torch.complex128)
+        basis = torch.fft.irfft(torch.cat([unit, 1j * unit]), WINDOW) * window
+        self.register_buffer("window", window.float(), persistent=False)
+        self.register_buffer("basis", basis.float(), persistent=False)
+
+    def forward(self, spectrum: Tensor) -> Tensor:
+        """[slots, frames, 2 * BINS] to [slots, (1 + frames) * hop]. The last hop is unfinished."""
+        with full_precision(spectrum):
+            if self.training:  # as in `Features.spectrum`
+                frames = torch.fft.irfft(torch.complex(*spectrum.split(BINS, 2))) * self.window
+            else:
+                frames = spectrum @ self.basis
+        early, late = (x.flatten(1) for x in frames.split(MEL_HOP, 2))
+        return F.pad(early, (0, MEL_HOP)) + F.pad(late, (MEL_HOP, 0))
+
+
+class Features(nn.Module):
+    fourier: Tensor
+    filters: Tensor
+
+    def __init__(self, config: ModelConfig | BandSplitConfig) -> None:
+        super().__init__()
+        self.centre_db, self.unit_db = config.mel_centre_db, config.mel_unit_db
+        # A matrix product, because TensorRT has no DFT operator.
+        basis = torch.fft.rfft(torch.diag(hann()))
+        fourier = torch.cat([basis.real, basis.imag], 1).float()
+        self.register_buffer("fourier", fourier, persistent=False)
+        self.register_buffer("filters", mel_filters(), persistent=False)
+
+    def spectrum(self, samples: Tensor) -> Tensor:
+        """[slots, (1 + frames) * hop] to real then imaginary parts, [slots, frames, 2 * BINS]."""
+        hops = samples.unflatten(1, (-1, MEL_HOP))
+        frames = torch.cat([hops[:, :-1], hops[:, 1:]], 2)
+        if self.training:  # the product would take a tenth of the starter's training step
+            bins = torch.fft.rfft(frames * hann().to(frames))
+            return torch.cat([bins.real, bins.imag], 2)
+        return frames @ self.fourier
+
+    def mel_db(self, spectrum: Tensor) -> Tensor:
+        return decibels(power(spectrum) @ self.filters)
+
+    def relative(self, db: Tensor, level: Tensor) -> Tensor:
+        """Decibels as the networks read them: against each frame's level, floored and scaled."""
+        return ((db - level[:, :, None]).clamp(min=-RANGE_DB) - self.centre_db) / self.unit_db
+
+    def forward(self, spectrum: Tensor, level: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the features, and each frame's level: the slowly falling peak so far.
+
+        `level` [slots, 1] is that of the frame before. Levels are counted up from their floor,
+        so that a stream's state can start at zero.
+        """
+        db = self.mel_db(spectrum)
+        peak = db.amax(2) - LEVEL_FLOOR_DB
+        peak = torch.cat([torch.zeros_like(peak[:, :1]) if level is None else level, peak], 1)
+        frame = torch.arange(peak.shape[1], device=peak.device)
+        age = frame[1:, None] - frame
+        fall = torch.where(age >= 0, age * LEVEL_FALL_DB_PER_FRAME, 1e4)
+        levels = (peak[:, None] - fall).amax(2).clamp(min=0)
+        return self.relative(db, levels + LEVEL_FLOOR_DB), levels

@@ -1,0 +1,1 @@
+"""StarTSE, the streaming model of the paper."""

@@ -1,0 +1,179 @@
+"""StarTSE's parts, and its whole-sequence forward: what trains, and what streaming must equal."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.model.cache.layout import Layout
+from streamtse.model.cache.sequence import Prefix, WholeSequence
+from streamtse.model.layers.features import after_silence
+from streamtse.model.layers.stack import LAST, Memory, Stack, sinusoids
+from streamtse.model.startse.config import ModelConfig
+from streamtse.model.startse.parts import Network, marked
+
+# A SELM block opens with the previous chunk's last frame, which the first chunk lacks.
+SELM_PADDING = 1
+
+
+class Enrolment(NamedTuple):
+    selm: Prefix
+    arlm: Prefix
+    voice: Tensor | None  # the pooled voice vector, [slots, dimension]
+
+
+class Outputs(NamedTuple):
+    enrolment: Enrolment
+    context: Tensor  # [slots, mel frames, dimension]
+    logits: Tensor  # [slots, codec frames, 2, codebook_size]
+    latents: Tensor
+
+
+class VoiceVector(nn.Module):
+    """Pools the reference into one vector, which scales and shifts the mixture's frames."""
+
+    def __init__(self, dimension: int) -> None:
+        super().__init__()
+        self.frame = nn.Linear(dimension, dimension)
+        self.weight = nn.Linear(dimension, 1)
+        self.output = nn.Linear(dimension, dimension)
+        self.norm = nn.LayerNorm(dimension)
+        self.scale_shift = nn.Linear(dimension, 2 * dimension)
+
+    def pool(self, encoded: Tensor, present: Tensor) -> Tensor:
+        weights = torch.where(present[:, :, None], self.weight(encoded), -1e4).softmax(1)
+        return self.norm(self.output((F.silu(self.frame(encoded)) * weights).sum(1)))
+
+    def forward(self, encoded: Tensor, voice: Tensor) -> Tensor:
+        scale, shift = self.scale_shift(voice)[:, None].chunk(2, 2)
+        return encoded * (1 + scale) + shift
+
+
+class StarTSE(Network):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.voice_vector = VoiceVector(config.dimension) if config.voice_vector else None
+
+    def layouts(self, chunking: Chunking) -> dict[str, Layout]:
+        prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
+        frames = chunking.mel_frames + chunking.codec_frames
+        refined = chunking.codec_frames if self.config.arlm_input == "reference" else frames
+        return {
+            "encoder": Layout(chunking.mel_frames, blocks),
+            "selm": Layout(frames + 1, blocks, prefix),
+            "arlm": Layout(refined, blocks, prefix, causal=False),
+        }
+
+    # Pieces that the whole-sequence forward and the cached steps have in common.
+
+    def enroll(self, features: Tensor, frames: Tensor) -> Enrolment:
+        """Read references whose last `frames` [slots] frames are real and the rest padding."""
+        count = features.shape[1]
+        padding = (count - frames)[:, None]
+        encoded = self.encoder(features, WholeSequence(Layout(count), features, padding=padding))
+        present = torch.arange(count, device=frames.device) >= padding
+        voice = self.voice_vector.pool(encoded, present) if self.voice_vector else None
+
+        kept = encoded[:, -self.config.prefix_frames :]
+        x = marked(kept, self.separator)
+        places, dimension = x.shape[1:]
+        length = (frames + 1).clamp(max=places)
+        empty = (places - length)[:, None]
+        position = (torch.arange(places, device=x.device) - empty).clamp(min=0)
+        absolute = F.embedding(position, sinusoids(range(places), dimension, x.device))
+
+        def prefix(stack: Stack, x: Tensor, causal: bool) -> Prefix:
+            memory = WholeSequence(Layout(places, causal=causal), x, padding=empty)
+            stack(x, memory, LAST)
+            return Prefix(memory.layers, length)
+
+        return Enrolment(
+            prefix(self.selm, x, causal=True),
+            prefix(self.arlm, x * math.sqrt(dimension) + absolute, causal=False),
+            voice,
+        )
+
+    def encode(self, features: Tensor, voice: Tensor | None, memory: Memory) -> Tensor:
+        encoded = self.encoder(features, memory)
+        return self.voice_vector(encoded, voice) if self.voice_vector else encoded
+
+    def selm_prompt(self, last_tokens: Tensor, context: Tensor) -> Tensor:
+        """What opens a SELM block: [previous chunk's last frame, C(t), task]."""
+        task = self.task.expand(*context.shape[:-2], 1, -1)
+        return torch.cat([self.codebooks(last_tokens), context, task], -2)
+
+    def arlm_chunk(self, context: Tensor, tokens: Tensor) -> Tensor:
+        """A chunk's block. Its latents are read at the codec's `latent_positions`."""
+        block = self.arlm_block(context, tokens)
+        return (
+            block[..., -tokens.shape[-2] :, :] if self.config.arlm_input == "reference" else block
+        )
+
+    # The whole-sequence forward, stage by stage.
+
+    def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
+        memory = WholeSequence(self.layouts(chunking)["encoder"], features)
+        return self.encode(features, enrolment.voice, memory)
+
+    def logits(
+        self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
+    ) -> Tensor:
+        """Each frame's logits, given the frames of `tokens` before it."""
+        previous = F.pad(tokens, (0, 0, 1, -1)).unflatten(1, (-1, chunking.codec_frames))
+        context = context.unflatten(1, (-1, chunking.mel_frames))
+        prompt = self.selm_prompt(previous[:, :, :1], context)
+        x = torch.cat([prompt, self.codebooks(previous[:, :, 1:])], 2).flatten(1, 2)
+        memory = WholeSequence(self.layouts(chunking)["selm"], x, enrolment.selm, SELM_PADDING)
+        blocks = self.selm(x, memory).unflatten(1, (context.shape[1], -1))
+        return self.token_logits(blocks[:, :, -chunking.codec_frames :].flatten(1, 2))
+
+    def latents(
+        self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
+    ) -> Tensor:
+        context = context.unflatten(1, (-1, chunking.mel_frames))
+        tokens = tokens.unflatten(1, (-1, chunking.codec_frames))
+        if self.config.arlm_input == "sequential":
+            return self._sequential_latents(context, tokens, enrolment.arlm, chunking.blocks)
+        x = self.arlm_chunk(context, tokens).flatten(1, 2)
+        memory = WholeSequence(self.layouts(chunking)["arlm"], x, enrolment.arlm)
+        blocks = self.arlm(x, memory).unflatten(1, (context.shape[1], -1))
+        return blocks[:, :, self.codec.latent_positions(chunking)].flatten(1, 2)
+
+    def _sequential_latents(
+        self, context: Tensor, tokens: Tensor, prefix: Prefix, blocks: int
+    ) -> Tensor:
+        """[C(1:t), U(1:t)], read afresh for each chunk."""
+        latents = []
+        for end in range(1, context.shape[1] + 1):
+            kept = slice(max(end - blocks, 0), end)
+            x = self.arlm_block(context[:, kept].flatten(1, 2), tokens[:, kept].flatten(1, 2))
+            memory = WholeSequence(Layout(x.shape[1], causal=False), x, prefix)
+            latents.append(self.arlm(x, memory, slice(-tokens.shape[2], None)))
+        return torch.cat(latents, 1)
+
+    def log_mel(self, samples: Tensor) -> Tensor:
+        return self.features(self.features.spectrum(after_silence(samples)))[0]
+
+    def forward(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        reference_frames: Tensor,
+        tokens: Tensor,
+        chunking: Chunking,
+    ) -> Outputs:
+        """Run whole chunks of `mixture`, teacher-forced on `tokens` [slots, frames, 2]."""
+        enrolment = self.enroll(self.log_mel(reference), reference_frames)
+        context = self.context(self.log_mel(mixture), enrolment, chunking)
+        logits = self.logits(context, tokens, enrolment, chunking)
+        latents = self.latents(context, tokens, enrolment, chunking)
+        return Outputs(enrolment, context, logits, latents)
+
+    def _all_latents(
+        self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking
+    ) -> Tensor:
+        frames = torch.full((len(mixture),), reference.shape[1] // MEL_HOP)
+        return self(mixture, reference, frames, tokens, chunking).latents

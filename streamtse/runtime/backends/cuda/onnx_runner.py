@@ -1,0 +1,73 @@
+"""ONNX Runtime's CUDA provider, bound to our device buffers."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from streamtse.errors import BackendError
+from streamtse.extras import install_command
+from streamtse.runtime.backends.cuda.device import Resources
+from streamtse.runtime.backends.cuda.workspace import Bound, Runner
+from streamtse.runtime.manifest import Manifest
+
+PROVIDER = "CUDAExecutionProvider"
+
+
+def has_cuda_provider() -> bool:
+    """Whether onnxruntime-gpu is installed. It may still fail to load CUDA's libraries."""
+    if not importlib.util.find_spec("onnxruntime"):
+        return False
+    import onnxruntime
+
+    return PROVIDER in onnxruntime.get_available_providers()
+
+
+def load_sessions(
+    folder: Path, manifest: Manifest, shared: Resources
+) -> tuple[str, dict[str, Runner]]:
+    if not has_cuda_provider():
+        raise BackendError(
+            "This bundle needs onnxruntime-gpu. Uninstall onnxruntime; then run: "
+            + install_command("onnx-gpu")
+        )
+    import onnxruntime as ort
+
+    from streamtse.runtime.backends.onnx_cpu.session import open_session
+
+    ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
+    runners: dict[str, Runner] = {}
+    for graph in manifest.graphs:
+        options = ort.SessionOptions()
+        # Left to itself, it moves work to the CPU and only logs that.
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        provider = (PROVIDER, {"device_id": shared.device.index, "use_tf32": 0})
+        session = open_session(folder, graph, options, provider)
+        runners[graph] = SessionRunner(session, manifest, graph)
+    return f"ONNX Runtime {ort.__version__}", runners
+
+
+class SessionRunner:
+    def __init__(self, session: Any, manifest: Manifest, graph: str) -> None:
+        self._session, self._tensors = session, manifest.tensors_of(graph)
+        self._inputs = manifest.graphs[graph].inputs
+
+    def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
+        from streamtse.runtime.backends.onnx_cpu.session import run_session
+
+        session, binding = self._session, self._session.io_binding()
+
+        def reshape(shapes: dict[str, list[int]]) -> None:
+            for name, shape in shapes.items():
+                bind = binding.bind_input if name in self._inputs else binding.bind_output
+                element = np.dtype(self._tensors[name].dtype).type
+                bind(name, "cuda", resources.device.index, element, shape, addresses[name])
+
+        def launch(stream: int) -> None:
+            # A session has a stream of its own, and waits for it before it returns.
+            resources.wait()
+            run_session(session.run_with_iobinding, binding)
+
+        reshape({name: spec.shape for name, spec in self._tensors.items()})
+        return Bound(launch, lambda: False, reshape=reshape)

@@ -1,0 +1,1 @@
+"""The CPU backend: ONNX Runtime, with our fused kernels where a bundle has them."""

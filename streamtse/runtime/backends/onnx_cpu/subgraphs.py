@@ -1,0 +1,67 @@
+"""Runs a graph that is cut into ONNX pieces and calls of the CPU's fused kernels."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from streamtse.errors import BackendError
+from streamtse.runtime.backends.base import Array
+from streamtse.runtime.backends.onnx_cpu.session import Session, run_session
+from streamtse.runtime.manifest import Fused, GraphSpec
+
+
+def _ports(session: Session) -> list[list[str]]:
+    """Return the names of a session's inputs, and those of its outputs."""
+    sides = session.get().get_inputs(), session.get().get_outputs()
+    return [[port.name for port in side] for side in sides]
+
+
+class Pieces:
+    def __init__(
+        self, folder: Path, fused: Fused, threads: int, load: Callable[[str], Session]
+    ) -> None:
+        try:
+            from streamtse.kernels.cpu.runner import Kernels
+        except ImportError as error:
+            raise BackendError(
+                f"This bundle needs Numba ({error}). Run: pip install numba."
+            ) from error
+        self.kernels, self.graphs = Kernels(folder, fused, threads), fused.pieces
+        names = (x["graph"] for pieces in self.graphs.values() for x in pieces if "graph" in x)
+        self._sessions = {name: load(name) for name in names}
+        self._ports = {name: _ports(session) for name, session in self._sessions.items()}
+
+    def decodes(self, graph: str) -> bool:
+        return graph in self.graphs and self.graphs[graph][-1].get("kernel") == "decode"
+
+    def run(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array]) -> None:
+        """On one slot's buffers."""
+        values = dict(buffers)
+        for piece in self.graphs[graph]:
+            if "graph" in piece:
+                values |= self._run_onnx(piece["graph"], values)
+            else:
+                inputs = (values[name] for name in piece["inputs"])
+                kernel = getattr(self.kernels, piece["kernel"])
+                values[piece["output"]] = kernel(buffers, *inputs, **piece["options"])
+        for name in (*spec.outputs, *spec.updates):
+            buffers[spec.updates.get(name, name)][...] = values[name]
+
+    def decode(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array], steps: int) -> None:
+        """On any number of slots' buffers."""
+        locate, call = self.graphs[graph]
+        sights: list[Array] = []
+        for slot in range(len(buffers["frame"])):
+            own = {name: buffers[name][slot : slot + 1] for name in self._ports[locate["graph"]][0]}
+            sights += self._run_onnx(locate["graph"], own).values()
+        (logits,) = spec.outputs
+        self.kernels.decode(
+            buffers, np.concatenate(sights), call["options"]["stack"], logits, steps
+        )
+
+    def _run_onnx(self, name: str, values: Mapping[str, Array]) -> dict[str, Array]:
+        inputs, outputs = self._ports[name]
+        feed = {key: values[key] for key in inputs}
+        results = run_session(self._sessions[name].get().run, outputs, feed)
+        return dict(zip(outputs, results, strict=True))

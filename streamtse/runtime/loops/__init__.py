@@ -1,0 +1,1 @@
+"""The loops that drive a bundle's graphs, on any backend."""

@@ -1,0 +1,62 @@
+"""Cuts a recording into segments. Each is prompted with the tokens of its overlap."""
+
+import numpy as np
+
+from streamtse.chunking import GRID_SAMPLES
+from streamtse.runtime.audio.dc_offset import OffsetRemover
+from streamtse.runtime.audio.samples import NOTHING, Samples, finite
+from streamtse.runtime.loops.token_decoder import NO_TOKENS, Speaker
+
+SEAM_SAMPLES = 1_280
+
+
+class Segmenter:
+    def __init__(self, speaker: Speaker) -> None:
+        self._speaker, self._tokens = speaker, NO_TOKENS
+        self.activities: list[float] = []
+        self._offline = speaker.manifest.offline
+        self._waiting: list[Samples] = []
+        self._count = 0
+        self._shared = NOTHING  # what the last segment made of the overlap
+
+    def close(self) -> None:
+        self._waiting.clear()
+
+    def completes_chunk(self, samples: int) -> bool:
+        return self._count + samples > self._offline.segment_samples
+
+    def feed(self, samples: Samples) -> Samples:
+        length, overlap = self._offline.segment_samples, self._offline.overlap_samples
+        self._waiting.append(samples.copy())
+        self._count += len(samples)
+        pieces = [NOTHING]
+        if self._count > length:
+            waiting = np.concatenate(self._waiting)
+            while len(waiting) > length:
+                pieces.append(self._segment(waiting[:length])[:-overlap])
+                waiting = waiting[length - overlap :]
+            self._waiting, self._count = [waiting], len(waiting)
+        return np.concatenate(pieces)
+
+    def finish(self) -> Samples:
+        return self._segment(np.concatenate(self._waiting)) if self._count else NOTHING
+
+    def _segment(self, samples: Samples) -> Samples:
+        speaker, workspace = self._speaker, self._speaker.workspace
+        shared, overlap = self._shared, self._offline.overlap_samples
+        samples = OffsetRemover()(samples)  # Segments overlap, so each is centred on its own.
+        mixture = np.pad(samples, (0, -len(samples) % GRID_SAMPLES))
+        frames = len(mixture) // speaker.hop - len(self._tokens)
+        loudness = np.sqrt(np.square(shared).mean()) if len(shared) else -1
+        with speaker.turn():
+            tokens = speaker.speak(samples, self._tokens, frames)
+            workspace.write("mixture", mixture[None])
+            workspace.write("loudness", np.array([[loudness]], np.float32))
+            workspace.run(["codec_segment"])
+        output = finite(workspace.read("output")[0])[: len(samples)]
+        if len(shared):
+            # Mid-overlap, both segments have the same tokens on either side.
+            ramp = np.clip((np.arange(overlap) - overlap / 2) / SEAM_SAMPLES + 0.5, 0, 1)
+            output[:overlap] = shared + (output[:overlap] - shared) * np.sin(ramp * np.pi / 2) ** 2
+        self._tokens, self._shared = tokens[-overlap // speaker.hop :], output[-overlap:].copy()
+        return output
