@@ -81,7 +81,7 @@ def _square_as_product(node: ir.Node) -> list[ir.Node]:
     if node.op_type != "Pow":
         return []
     base, exponent = node.inputs
-    constant = exponent and ir.convenience.get_const_tensor(exponent)
+    constant = ir.convenience.get_const_tensor(exponent) if exponent else None
     if constant is None or constant.numpy().tolist() != 2:
         return []
     return [ir.node("Mul", [base, base])]

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 from torch import Tensor, nn
 
 from streamtse.export.optimise import optimise
@@ -107,6 +107,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 def _plain_attention(query: Any, key: Any, value: Any, attn_mask: Any) -> Any:
     """For old opsets. The exporter's form scales the whole key cache and looks for NaNs."""
+    op: Any = opset18  # its annotations are for scripts, not for the values traced here
     scale = op.Constant(value=ir.tensor(query.shape[3] ** -0.5, query.dtype))
     scores = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))
     return op.MatMul(op.Softmax(op.Add(scores, attn_mask), axis=3), value)
