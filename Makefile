@@ -1,6 +1,6 @@
 # Each target does its own set-up, in virtual environments inside this folder.
 PYTHON ?= python3
-# The release that the tests run with. Any from 2.11 on can export.
+# The release that the tests run with. Exports are tested up to 2.14.1.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings

@@ -51,10 +51,6 @@ class Chunking:
         return self.samples // MEL_HOP
 
     @property
-    def codec_frames(self) -> int:
-        return self.samples // CODEC_HOP
-
-    @property
     def blocks(self) -> int:
         """Chunks in the ring, the current one included."""
         return round(self.context_seconds * 1000) // self.chunk_ms

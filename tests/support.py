@@ -1,6 +1,5 @@
 """Helpers that several test files use."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,9 @@ from streamtse.evaluation.cases import mix
 from streamtse.export.parity.compare import compare
 from streamtse.export.parity.source import source_model
 from streamtse.model.checkpoints.files import random_model, save_checkpoint
-from streamtse.model.startse.config import PRESETS, StackConfig
+from streamtse.model.families import FAMILIES
+from streamtse.model.layers.stack import StackConfig
+from streamtse.model.startse.config import PRESETS
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.starter import DEMO_RECORDINGS
 
@@ -29,6 +30,7 @@ WOMAN, MAN = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woma
 HER_VOICE = Voice.load(DEMO_RECORDINGS / "woman-reference.ogg")
 # Short chunks and a ring of two, for GPU bundles: quick to build, and quick to wrap.
 SMALL_SM89 = ("--context", 0.32, "--gpu", "sm89")
+TINY = vars(PRESETS["tiny"])
 LAURA = {"family": "lauratse", "encoder": StackConfig(16, 2, 32, 1)}
 
 
@@ -39,7 +41,7 @@ def needs_shared(name):
 
 
 def tiny_model(**changes):
-    return random_model(dataclasses.replace(PRESETS["tiny"], **changes))
+    return random_model(FAMILIES[changes.get("family", "startse")].config(**TINY | changes))
 
 
 def weights_file(path, **changes):

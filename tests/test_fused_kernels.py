@@ -31,7 +31,7 @@ from streamtse.kernels.cpu.arithmetic import exp, matrix_at, product, quantise
 from streamtse.kernels.cpu.primitives import OPTIONS, at, view
 from streamtse.kernels.cpu.weights import WeightsWriter
 from streamtse.model.layers.sampling import sample
-from streamtse.model.startse.config import StackConfig
+from streamtse.model.layers.stack import StackConfig
 
 # Widths that fill no tile, an odd head, a head of two tiles, and a ring longer than one tile.
 UNEVEN = {

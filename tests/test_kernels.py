@@ -13,7 +13,8 @@ from streamtse.kernels.triton.compiler import compile_kernels
 from streamtse.kernels.triton.selm_step import write_selm_step
 from streamtse.model.checkpoints.files import random_model
 from streamtse.model.layers.sampling import sample
-from streamtse.model.startse.config import PRESETS, StackConfig
+from streamtse.model.layers.stack import StackConfig
+from streamtse.model.startse.config import PRESETS
 
 decode = pytest.importorskip("streamtse.kernels.triton.decode")
 

@@ -15,7 +15,7 @@ from streamtse.model.cache.layout import Layout
 from streamtse.model.codecs.level import limit, matching_gain
 from streamtse.model.families import steps_for
 from streamtse.model.layers.sampling import sample
-from streamtse.model.startse.config import StackConfig
+from streamtse.model.layers.stack import StackConfig
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
 STARTER_LIKE = {"codec": "envelope", "voice_vector": True, "selm": CONVOLVING, "arlm": CONVOLVING}
@@ -106,7 +106,9 @@ def test_full_history_runs_in_pytorch_only():
     chunking = Chunking(160, 1)
     latents = torch.randn(1, 16, 16, generator=torch.Generator().manual_seed(0))
     mixture = torch.tensor(MIXTURE[None, : 4 * 2560])
-    one, full = (tiny_model(history=h).decode(latents, mixture, chunking) for h in ("one", "full"))
+    one, full = (
+        tiny_model(history=h).codec.decode(latents, mixture, chunking) for h in ("one", "full")
+    )
     second_border = 2 * 2560 - 256
     assert torch.equal(one[:, :second_border], full[:, :second_border])
     assert not torch.allclose(one[:, second_border:], full[:, second_border:], atol=1e-4)
@@ -128,7 +130,7 @@ class Tone(torch.nn.Module):
 def test_windows_join_without_a_click(history):
     model = tiny_model(history=history)
     model.codec.decoder = Tone()
-    output = model.decode(torch.zeros(1, 40, 16), torch.ones(1, 25_600), Chunking(160, 1))[0]
+    output = model.codec.decode(torch.zeros(1, 40, 16), torch.ones(1, 25_600), Chunking(160, 1))[0]
     assert rms(output.numpy()) > 0.5
     assert output.diff().abs().max() < 3 * 0.02 * output.abs().max()
 
@@ -138,7 +140,7 @@ def test_envelope_codec_rebuilds_the_mixture_through_an_open_filter():
     model = tiny_model(**STARTER_LIKE)
     model.codec.to_filter.bias.fill_(30)
     mixture = torch.tensor(MIXTURE[None, :8960])
-    output = model.decode(torch.zeros(1, 35, 16), mixture, Chunking(560, 1))
+    output = model.codec.decode(torch.zeros(1, 35, 16), mixture, Chunking(560, 1))
     torch.testing.assert_close(output[:, :-256], mixture[:, :-256], atol=1e-6, rtol=0)
 
 

@@ -8,12 +8,13 @@ from training import TAPES
 from streamtse import Extractor, Voice
 from streamtse.chunking import Chunking
 from streamtse.export.parity.recording import record
+from streamtse.model import families
 from streamtse.model.checkpoints.files import load_model, save_checkpoint
-from streamtse.model.startse.config import StackConfig
+from streamtse.model.layers.stack import StackConfig
 from streamtse.runtime.loops.chunk_loop import pad_reference
+from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.corpus import Corpus
 from streamtse.train.filter_objective import FilterObjective
-from streamtse.train.lessons import LESSONS
 from streamtse.train.mixing import Mixer
 from streamtse.train.recipe import Preference, Shares
 from streamtse.train.token_objectives import (
@@ -22,8 +23,9 @@ from streamtse.train.token_objectives import (
     FrozenConditioning,
     TeacherForcing,
 )
+from streamtse.train.waveform_losses import waveform_terms
 
-CORPUS = Corpus(TAPES, {}, torch.device("cpu"))
+CORPUS = Corpus(TAPES, {})
 CHUNKING = Chunking(240, 2)
 BATCH = Mixer(CORPUS, (0, 5), None).batch(0, 4, 2 * CHUNKING.samples, 63)
 FAMILIES = {"startse": tiny_model, "gentse": lambda: load_model("gentse-tiny-random")}
@@ -49,11 +51,11 @@ def fitted(model):
 
 
 @torch.no_grad()
-def lesson_of(model, batch=BATCH):
-    return LESSONS[model.config.family](model, batch, CHUNKING)
+def adapt(model, batch=BATCH):
+    return families.FAMILIES[model.config.family].adapter(model, batch, CHUNKING)
 
 
-def test_each_of_the_starters_terms_falls():
+def test_each_term_of_an_envelope_model_falls():
     model = tiny_model(
         codec="envelope", voice_vector=True, codec_width=32, mel_unit_db=20.0, refiner_width=2
     )
@@ -63,6 +65,27 @@ def test_each_of_the_starters_terms_falls():
     objective.begin(CORPUS, [batch], from_scratch=True)
     first, last = overfit(objective, 25, batch)
     assert [name for name in first if last[name] >= first[name]] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "terms"),
+    [(SpeakerObjective, ["speaker"]), (ExtractionObjective, ["error_db", "spectrum", "speaker"])],
+)
+def test_each_term_of_the_starters_phases_falls(kind, terms):
+    shares = Shares(**dict.fromkeys(Shares.model_fields, 0.3))
+    batch = Mixer(CORPUS, (-5, 5), shares).batch(0, 4, 2 * CHUNKING.samples, 63)
+    first, last = overfit(kind(load_model("bandsplit-tiny-random"), {}, len(TAPES)), 25, batch)
+    assert [name for name in terms if last[name] >= first[name]] == []
+
+
+def test_deleting_the_target_costs_more_than_leaking_a_stranger():
+    speech, silence = BATCH.target, torch.zeros_like(BATCH.target)
+
+    def cost(wrong, right):
+        found, best = (waveform_terms(x, right, speech)["distortion"] for x in (wrong, right))
+        return found - best
+
+    assert cost(0.01 * speech, speech) > 2 * cost(speech, silence) > 0
 
 
 def test_a_generative_model_overfits_and_its_bundle_gives_the_same_tokens(tmp_path):
@@ -86,7 +109,7 @@ def test_a_generative_model_overfits_and_its_bundle_gives_the_same_tokens(tmp_pa
         "-o",
         tmp_path / "bundle",
     )
-    backend, wanted = Extractor(tmp_path / "bundle").backend, lesson_of(model, batch).tokens["selm"]
+    backend, wanted = Extractor(tmp_path / "bundle").backend, adapt(model, batch).tokens["selm"]
     assert len(wanted.unique()) > 16
     for mixture, tape, tokens in zip(batch.mixture, TAPES.values(), wanted, strict=True):
         assert record(backend, mixture.numpy(), tape)["tokens"][0].tolist() == tokens.tolist()
@@ -118,13 +141,13 @@ def test_flc_teaches_a_model_to_recover_from_its_own_mistakes(family):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_dpo_moves_towards_what_its_scorer_likes(family, sign, monkeypatch):
     model = fitted(FAMILIES[family]())
-    lesson = lesson_of(model)
+    adapted = adapt(model)
     # With tokens for sound, the scorer's taste can be read off the model's distribution.
-    monkeypatch.setattr(type(lesson), "audio", lambda _, __, tokens: tokens.float())
+    monkeypatch.setattr(type(adapted), "audio", lambda _, __, tokens: tokens.float())
 
     @torch.no_grad()
     def expected_token():
-        logits = lesson_of(model).logits(model, lesson.tokens)[lesson.SPEAKING]
+        logits = adapt(model).logits(model, adapted.tokens)[adapted.LAST_STACK]
         return (logits.softmax(-1) @ torch.arange(logits.shape[-1]).float()).mean()
 
     before = expected_token()

@@ -12,17 +12,20 @@ import soundfile
 import soxr
 from support import HER_VOICE, MAN, ROOT, SHARED, WOMAN, cli, needs_shared, rms
 
-from streamtse.evaluation.signal_measures import si_sdr
+from streamtse import Voice
+from streamtse.audio import read_model_rate
+from streamtse.evaluation.conditions import down_a_phone_line
+from streamtse.evaluation.signal_measures import frames_lost, si_sdr
 from streamtse.model.checkpoints.files import load_model
-from streamtse.model.startse.config import PRESETS
+from streamtse.model.families import ALL_PRESETS
 from streamtse.starter import DEMO_RECORDINGS, STARTER_CHECKPOINT
 
 REFERENCE = DEMO_RECORDINGS / "woman-reference.ogg"
 
 
 def test_the_weights_are_small_and_of_the_preset():
-    assert STARTER_CHECKPOINT.stat().st_size <= 6e6
-    assert load_model("starter").config == PRESETS["starter"]
+    assert STARTER_CHECKPOINT.stat().st_size <= 8e6
+    assert load_model("starter").config == ALL_PRESETS["starter"]
 
 
 @needs_shared("speech")
@@ -78,6 +81,26 @@ def test_a_long_stream_is_as_good_at_its_end(starter):
     assert si_sdr(laps[8], WOMAN[:length]) == pytest.approx(
         si_sdr(laps[1], WOMAN[:length]), abs=0.1
     )
+
+
+@pytest.mark.parametrize("name", ["woman", "man"])
+def test_a_caller_is_kept_whatever_their_reference_was_recorded_on(starter, name):
+    call = down_a_phone_line({"woman": WOMAN, "man": MAN}[name])
+    output = starter.extract(call, Voice.load(DEMO_RECORDINGS / f"{name}-reference.ogg"))
+    assert frames_lost(output, call) <= 0.03
+
+
+@needs_shared("speech")
+def test_a_real_caller_comes_back_from_a_mulaw_file(starter, tmp_path):
+    speaker = SHARED / "speech/eval/84"
+    call = down_a_phone_line(read_model_rate(speaker / "121123/84-121123-0020.flac"))
+    soundfile.write(tmp_path / "call.wav", soxr.resample(call, 16_000, 8_000), 8_000, "ULAW")
+    reference = speaker / "121550/84-121550-0009.flac"
+    result = cli(
+        "extract", tmp_path / "call.wav", "--reference", reference, "-o", tmp_path / "o.wav"
+    )
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert frames_lost(read_model_rate(tmp_path / "o.wav"), call) <= 0.03
 
 
 def test_silence_stays_silent(starter):

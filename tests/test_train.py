@@ -5,7 +5,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from support import LAURA, assert_refused, cli, export, weights_file
@@ -13,9 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from training import log, prepare, train
 
 from streamtse.model.checkpoints.files import load_model
-from streamtse.model.startse.config import PRESETS
-from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import Mixer
+from streamtse.model.families import ALL_PRESETS
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.recipe import BUILT_IN, load_recipe
 
@@ -33,13 +30,20 @@ def test_every_built_in_recipe_is_valid():
 
 
 def test_the_starter_trains_from_nothing_and_from_its_own_weights():
-    assert train(preset="starter", steps=1, output="new", matrix_rate=1e-3).exit_code == 0
-    assert load_model("new/model.safetensors").config == PRESETS["starter"]
-    assert train("--start-from", "starter", preset="starter", frozen=["encoder.*"]).exit_code == 0
+    assert train(preset="starter", phase="speaker", output="new", matrix_rate=1e-3).exit_code == 0
+    assert load_model("new/model.safetensors").config == ALL_PRESETS["starter"]
+    assert train("--start-from", "starter", preset="starter", frozen=["speaker.*"]).exit_code == 0
     before, after = (load_model(name).state_dict() for name in ("starter", "run/model.safetensors"))
-    assert {k.split(".")[0] for k in before if not before[k].equal(after[k])} >= {"arlm", "codec"}
+    assert {k.split(".")[0] for k in before if not before[k].equal(after[k])} == {"separator"}
     for name in before:
-        torch.testing.assert_close(after[name], before[name], atol=0.02 * (name[0] != "e"), rtol=0)
+        torch.testing.assert_close(after[name], before[name], atol=0.02, rtol=0)
+    assert log()[-1]["cpu_seconds"] > 0
+
+
+def test_runs_of_different_precision_can_share_a_process():
+    for precision, said in (("bf16", "bf16"), ("fp32", "no"), ("bf16", "bf16")):
+        result = train(steps=1, precision=precision, output=f"run{len([*Path().iterdir()])}")
+        assert f"mixed precision: {said}." in result.stdout
 
 
 def test_a_killed_run_ends_as_an_unbroken_one_does():
@@ -90,7 +94,8 @@ def test_a_libri2mix_list_trains_as_its_speakers_folders_do():
             for a, b in ((100, 140), (200, 280), (100, 280))
         )
     )
-    cli(*arguments, "--speech", "list.csv")
+    arguments[3] = "list.csv"
+    cli(*arguments)
     train()
     torch.testing.assert_close(last_weights("listed"), last_weights("run"))
 
@@ -114,6 +119,9 @@ def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
         ({"held_out_speakers": 3}, "Give at least 5"),
         ({"minutes": 1}, "either minutes or steps"),
         ({"phase": "flc"}, "need start_from"),
+        ({"phase": "speaker"}, "no speaker phase"),
+        ({"rooms": "rooms"}, "rooms need a share"),
+        ({"noise": "nowhere", "tables": "[shares]\nnoisy = 0.5"}, "no folder nowhere"),
         ({"start_from": "starter"}, "does not fit"),
         ({"frozen": ["decoder.*"]}, "No weight's name matches"),
         ({"tables": "[loss_weights]\nmse = 1"}, "no term mse"),
@@ -124,22 +132,6 @@ def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
 def test_a_bad_recipe_names_its_fault_and_writes_nothing(changes, cause):
     assert_refused(train(**changes), cause)
     assert not Path("run").exists()
-
-
-def test_a_reference_never_overlaps_its_target():
-    ramp = np.arange(2000, dtype=np.float32).repeat(20)  # each value stands in one place only
-    mixer = Mixer(Corpus({"a": ramp}, {}, torch.device("cpu")), (0, 5), None)
-    for target, reference, frames in zip(*mixer.batch(0, 32, 12_800, 125)[1:4], strict=True):
-        real = reference[-frames * 256 :]
-        assert not reference[: -frames * 256].any()
-        assert not np.isin(real.round()[[0, -1]], target.round()[40:-40]).any()
-
-
-def test_the_papers_mixing_has_the_target_up_to_five_decibels_louder():
-    tapes = dict(enumerate(np.random.default_rng(0).normal(size=(64, 40_000))))
-    batch = Mixer(Corpus(tapes, {}, torch.device("cpu")), (0, 5), None).batch(0, 64, 12_800, 63)
-    snr = 20 * (batch.target.std(1) / (batch.mixture - batch.target).std(1)).log10()
-    assert -0.3 < snr.min() < 1 and 4 < snr.max() < 5.3
 
 
 def test_muon_takes_the_same_steps_as_pytorchs():

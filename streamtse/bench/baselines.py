@@ -8,8 +8,8 @@ from streamtse.bench.timing import Method, Timing
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
+from streamtse.model.base import Model
 from streamtse.model.families import steps_for
-from streamtse.model.startse.parts import Model
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.registry import thread_count
 

@@ -17,8 +17,8 @@ from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.onnx.interface import START, describe
 from streamtse.kernels.triton import selm_step
 from streamtse.kernels.triton.compiler import compile_kernels
+from streamtse.model.base import Model
 from streamtse.model.families import steps_for
-from streamtse.model.startse.parts import Model
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array, corner, on_the_cpu
 from streamtse.runtime.backends.cuda.device import Device, Resources

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from streamtse.calibration.clips import EXTREME_ROWS, calibration_audio
 from streamtse.calibration.int8 import SMALLEST_SCALE, STORED_LIMIT, SYMMETRIC_LIMIT, quantise
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, frames_covering
+from streamtse.model.base import Model
 from streamtse.model.layers.stack import Attention
-from streamtse.model.startse.parts import Model
 
 CLIP_MS = 2_400
 # A stack runs twice, on the reference and the mixture. The codec's later calls add little.

@@ -12,9 +12,9 @@ from torch import nn
 
 from streamtse.calibration.audit import LayerAudit, audit, quantisable_layers
 from streamtse.chunking import Chunking, Offline
+from streamtse.model.base import Model
 from streamtse.model.codecs.seanet import SeanetDecoder
 from streamtse.model.layers.stack import Stack
-from streamtse.model.startse.parts import Model
 
 # FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
 MAX_FP16_PEAK = 8_192

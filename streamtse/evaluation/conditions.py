@@ -61,7 +61,7 @@ class Condition:
 
 def _filtered(samples: Samples, band: tuple[float, float, int]) -> Samples:
     gain = band_pass(frequencies(len(samples)), *band)
-    return np.fft.irfft(np.fft.rfft(samples) * gain, len(samples))
+    return np.fft.irfft(np.fft.rfft(samples) * gain, len(samples)).astype(np.float32)
 
 
 def _echoed(samples: Samples, room: Samples) -> Samples:
@@ -121,7 +121,7 @@ def _pink_noise(scene: Scene, random: Generator) -> Scene:
     spectrum = np.fft.rfft(random.standard_normal(count, np.float32))
     hertz = frequencies(count)
     pink = np.fft.irfft(spectrum * (hertz >= 20) / np.sqrt(np.maximum(hertz, 20)), count)
-    return replace(scene, other=mix(scene.target, pink, NOISE_DB)[1])
+    return replace(scene, other=mix(scene.target, pink.astype(np.float32), NOISE_DB)[1])
 
 
 def _recorded_noise(noises: list[Samples], scene: Scene, random: Generator) -> Scene:

@@ -21,11 +21,11 @@ from streamtse.export.tensorrt.engine_builder import choose_library
 from streamtse.export.tensorrt.gpu_build import Say, build_for, choose_kernels, device_for
 from streamtse.io.files import staged
 from streamtse.kernels.triton import selm_step
+from streamtse.model.base import Model
 from streamtse.model.checkpoints.files import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.model.families import ALL_PRESETS
 from streamtse.model.startse.network import StarTSE
-from streamtse.model.startse.parts import Model
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.chunking import MEL_HOP, Chunking, DynamicAxis, Offline
+from streamtse.model.base import Model
 from streamtse.model.cache.ring import Tensors, if_active
-from streamtse.model.codecs.funcodec import DELAY_SAMPLES, SeanetCodec
 from streamtse.model.layers.sampling import sample
-from streamtse.model.startse.parts import Model
+from streamtse.specs import DecodingSpec
 
 State = Mapping[str, Tensor]
 
@@ -24,18 +24,26 @@ class Steps(nn.Module):
     """What every family's steps share: drawing tokens, and turning a chunk's latents into sound."""
 
     model: Any
+    decoding: DecodingSpec | None = None  # for the families that encode each segment afresh
 
     def __init__(self, model: Model, chunking: Chunking | Offline) -> None:
         super().__init__()
         model.config.require_cacheable()
         self.model, self.chunking = model, chunking
         self.offline = isinstance(chunking, Offline)
-        self.generative = isinstance(getattr(model, "codec", None), SeanetCodec)
-        self.rereads_latents = self.generative and model.config.history == "one"
-        self.first_codec = "codec_first" if self.rereads_latents else "codec"
         # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
         self.sizes: dict[str, list[int]] = {}
         self.dynamic_axes: dict[str, DynamicAxis] = {}
+
+    @property
+    def delay_samples(self) -> int:
+        """The samples that a stream holds back after each chunk."""
+        return spec.delay if (spec := self.model.codec_spec) else MEL_HOP
+
+    @property
+    def first_codec(self) -> str:
+        """The name of the graph that decodes a stream's first chunk."""
+        return "codec_first" if self.model.codec.first_chunk_differs else "codec"
 
     def programs(self) -> dict[str, list[str]]:
         """The lists of graphs that the runtime runs."""
@@ -58,10 +66,8 @@ class Steps(nn.Module):
         return {k: torch.empty(slots, *x, dtype=dtype, device="meta") for k, x in shapes.items()}
 
     def _codec_state(self, slots: int, chunking: Chunking) -> Tensors:
-        latents = (chunking.codec_frames, self.model.config.dimension)
-        return self._shaped(
-            slots, torch.float32, last_latents=latents, loudness=(1,), tail=(DELAY_SAMPLES,)
-        )
+        shapes = self.model.codec.state_shapes(chunking)
+        return self._shaped(slots, torch.float32, **shapes, tail=(self.delay_samples,))
 
     def _draw(self, state: State, logits: Tensor, frame: Tensor, tokens: Tensor) -> Tensors:
         """Fill in `tokens` at `frame`, and move on to the next."""
@@ -71,28 +77,26 @@ class Steps(nn.Module):
         return {"tokens": torch.where(here, drawn, tokens), "frame": frame + 1}
 
     def codec(self, state: State, first: bool = False) -> Tensors:
-        latents, updates = state["latents"], {}
-        if self.rereads_latents:
-            updates = if_active(state, "last_latents", latents)
-            latents = latents if first else torch.cat([state["last_latents"], latents], 1)
-        if self.generative:
-            piece, loudness = self.model.codec(latents, state["mixture"], state["loudness"])
-            updates |= if_active(state, "loudness", loudness)
-        else:
-            piece = self.model.codec(latents, state["spectrum"], latents.shape[1])
-        return self._joined(state, piece) | updates
-
-    @staticmethod
-    def _joined(state: State, piece: Tensor) -> Tensors:
-        """Overlap-add a chunk's samples to the tail of the last, and hold back its own tail."""
-        samples = piece.shape[1] - DELAY_SAMPLES
-        settled, tail = piece.split([samples, DELAY_SAMPLES], 1)
-        output = settled + F.pad(state["tail"], (0, samples - DELAY_SAMPLES))
-        return {"output": output, **if_active(state, "tail", tail)}
+        """The graph that turns a chunk's latents into its output."""
+        codec = self.model.codec
+        samples, updates = codec.step(state["latents"], state[codec.conditioning], state, first)
+        return self._finish_chunk(state, samples, updates)
 
     def codec_first(self, state: State) -> Tensors:
-        """A shape of its own, because padding in place of history would change the GroupNorms."""
+        """`codec` for a stream's first chunk, where the codec needs a graph of its own."""
         return self.codec(state, first=True)
+
+    def _finish_chunk(self, state: State, samples: Tensor, updates: Tensors) -> Tensors:
+        """Overlap-add a chunk's samples to the tail of the last, and apply the state's updates."""
+        results = {"output": samples}
+        if delay := self.delay_samples:
+            length = samples.shape[1] - delay
+            settled, tail = samples.split([length, delay], 1)
+            results["output"] = settled + F.pad(state["tail"], (0, length - delay))
+            updates = {"tail": tail} | updates
+        for name, new in updates.items():
+            results |= if_active(state, name, new)
+        return results
 
 
 def at_frame(x: Tensor, frame: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from streamtse.runtime.loops.chunk_loop import ChunkLoop, starting_state
 from streamtse.runtime.loops.chunker import Chunker
 from streamtse.runtime.loops.published import as_published
 from streamtse.runtime.loops.segments import Segmenter
-from streamtse.runtime.loops.token_decoder import SPEAKERS
+from streamtse.runtime.loops.token_decoder import TokenDecoder
 from streamtse.runtime.loops.windows import WindowLoop
 from streamtse.runtime.manifest import check_max_streams
 from streamtse.runtime.scheduler import Scheduler
@@ -63,7 +63,6 @@ class Extractor(CheckedAttributes):
         self._scheduler = Scheduler(backend, limit)
         # For asyncio. A stream waits for its turn in a thread, and they start only as needed.
         self._threads = ThreadPool(self.max_streams + 1, "streamtse")
-        self._speaker = SPEAKERS.get(manifest.config["family"])  # None for StarTSE
         self._starts: WeakKeyDictionary[Voice, dict[str, Array]] = WeakKeyDictionary()
         if manifest.untrained:
             warnings.warn(
@@ -121,7 +120,7 @@ class Extractor(CheckedAttributes):
 
         def begin() -> Chunker:
             driver = self._begin(voice, seed, top_k)
-            return Chunker(WindowLoop(driver) if self._speaker else driver, manifest)
+            return Chunker(WindowLoop(driver) if manifest.decoding else driver, manifest)
 
         return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
 
@@ -179,7 +178,7 @@ class Extractor(CheckedAttributes):
     def _begin(self, voice: Voice, seed: int, top_k: int | None) -> Any:
         sampling = self._sampling(seed, top_k)
         self._scheduler.check_room()  # before the cost of enrolment
-        driver = self._speaker or ChunkLoop
+        driver = TokenDecoder if self.backend.manifest.decoding else ChunkLoop
         return driver(self.backend, self._scheduler, self._start(voice), *sampling)
 
     def _sampling(self, seed: int, top_k: int | None) -> tuple[int, int]:
@@ -196,7 +195,7 @@ class Extractor(CheckedAttributes):
                 f"Expected a Voice, but got {type(voice).__name__}. Make one with `enroll`."
             )
         if voice not in self._starts:
-            enrol = self._speaker.enroll if self._speaker else starting_state
+            enrol = TokenDecoder.enroll if self.backend.manifest.decoding else starting_state
             length = self.backend.manifest.reference_samples
             with self._scheduler.turn():
                 self._starts[voice] = enrol(self.backend, voice.samples[-length:])

@@ -10,13 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, DynamicAxis, Offline, frames_covering
 from streamtse.errors import BundleError, SettingError
 from streamtse.io.files import sha256
+from streamtse.runtime.migrations import migrated
+from streamtse.specs import CodecSpec, DecodingSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused.bin"
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
@@ -112,6 +115,8 @@ class Manifest:
     starts: dict[str, str]
     # Sizes that vary at run time, each as [least, usual, most].
     sizes: dict[str, list[int]] = field(default_factory=dict)
+    codec: CodecSpec | None = None
+    decoding: DecodingSpec | None = None
     untrained: bool = False
     max_streams: int | None = None
     slots: int = 1  # streams that share a workspace, and so can run as one batch
@@ -235,7 +240,11 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
             )
         if values.pop("sha256") != _digest(values):
             raise _damaged(folder, f"{MANIFEST} has been changed")
-        del values["format_version"]
+        values = migrated(values)
+        values["codec"] = values["codec"] and CodecSpec(**values["codec"])
+        values["decoding"] = values["decoding"] and msgspec.convert(
+            values["decoding"], DecodingSpec
+        )
         values["tensors"] = {
             name: TensorSpec(v["shape"], v["dtype"], v["stretch"] and DynamicAxis(*v["stretch"]))
             for name, v in values["tensors"].items()

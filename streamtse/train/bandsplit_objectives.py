@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.bandsplit.network import BandSplit
+from streamtse.model.batch import Batch, Terms
 from streamtse.model.layers.features import full_precision
 from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import SPEEDS, Batch
-from streamtse.train.objective import Objective, Terms
+from streamtse.train.mixing import SPEEDS
+from streamtse.train.objective import Objective
 from streamtse.train.speaker_classes import SpeakerClasses
 from streamtse.train.waveform_losses import WAVEFORM_WEIGHTS, waveform_terms
 

@@ -8,7 +8,8 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader, Dataset
 
-from streamtse.train.mixing import Batch, Mixer
+from streamtse.model.batch import Batch
+from streamtse.train.mixing import Mixer
 from streamtse.train.recipe import Recipe
 
 

@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from streamtse.chunking import Chunking
-from streamtse.model.codecs.funcodec import DELAY_SAMPLES
+from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.model.batch import Batch, Terms
 from streamtse.model.layers.features import LEVEL_FLOOR_DB, after_silence, full_precision, power
 from streamtse.model.layers.kmeans import fit_codebooks
 from streamtse.model.startse.network import StarTSE
 from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import Batch
-from streamtse.train.objective import Objective, Terms
+from streamtse.train.objective import Objective
 from streamtse.train.speaker_classes import SpeakerClasses
 from streamtse.train.waveform_losses import WAVEFORM_WEIGHTS, waveform_terms
 
@@ -68,7 +67,7 @@ class FilterObjective(Objective):
         with full_precision(batch.mixture):
             filter_logits = model.codec.filter_logits(latents, spectrum)
             estimate = model.codec.synthesise(latents, spectrum, filter_logits, chunking.mel_frames)
-            settled = estimate[:, DELAY_SAMPLES:-DELAY_SAMPLES], batch.target[:, :-DELAY_SAMPLES]
+            settled = estimate[:, MEL_HOP:-MEL_HOP], batch.target[:, :-MEL_HOP]
             terms = waveform_terms(*settled, batch.mixture) | {
                 "filter": _ratio_mask_loss(filter_logits, spectrum, target_spectrum),
                 "tokens": F.cross_entropy(logits.flatten(0, 2), true_tokens.flatten()),

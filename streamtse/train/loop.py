@@ -18,14 +18,14 @@ from tqdm import tqdm
 from streamtse.acoustics import read_noises, read_rooms
 from streamtse.chunking import SAMPLE_RATE, Chunking
 from streamtse.errors import AudioError, SettingError
+from streamtse.model.batch import Batch, Terms
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.runtime.backends.base import Array
 from streamtse.train.batches import step_seed, training_batches
 from streamtse.train.channels import Surroundings
 from streamtse.train.corpus import Corpus, find_recordings, fingerprint, read_tapes, write_tapes
-from streamtse.train.mixing import Batch, Mixer, tape_needed
+from streamtse.train.mixing import Mixer, tape_needed
 from streamtse.train.muon import has_native_bf16
-from streamtse.train.objective import Terms
 from streamtse.train.recipe import Recipe
 from streamtse.train.run_folder import RunFolder
 from streamtse.train.setup import first_model, objective_for, optimiser_for

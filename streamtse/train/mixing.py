@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from scipy import fft
-from torch import Tensor
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
+from streamtse.model.batch import Batch
 from streamtse.runtime.audio.samples import Samples
 from streamtse.train import channels
 from streamtse.train.channels import Channel, Spectrum, Surroundings
@@ -28,19 +28,6 @@ NEIGHBOURHOOD, NEIGHBOUR_SHARE = 25, 0.5
 # One speaker at two speeds this far apart makes two voices with the very same microphone.
 TWIN_SHARE, TWIN_SPEED_GAP = 0.08, 0.19
 FADE_SAMPLES = 256
-
-
-class Batch(NamedTuple):
-    """Examples on the first axis. The target keeps the mixture's room and line, but no noise."""
-
-    mixture: Tensor
-    target: Tensor  # all zeros where the speaker is absent
-    reference: Tensor  # padded on the left
-    reference_frames: Tensor
-    identity: Tensor  # speaker and speed, as one class
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(x.to(device) for x in self))
 
 
 class Turn(NamedTuple):

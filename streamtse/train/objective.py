@@ -8,10 +8,8 @@ from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
 from streamtse.errors import SettingError
+from streamtse.model.batch import Batch, Terms
 from streamtse.train.corpus import Corpus
-from streamtse.train.mixing import Batch
-
-Terms = dict[str, Tensor]
 
 
 class Objective(nn.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from streamtse.errors import SettingError
 from streamtse.evaluation.metrics import mos_scorer
 from streamtse.model.checkpoints.files import load_model, random_model
-from streamtse.model.families import ALL_PRESETS
+from streamtse.model.families import ALL_PRESETS, FAMILIES
 from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.muon import MuonAdamW
@@ -39,8 +40,10 @@ def first_model(recipe: Recipe) -> Any:
     source = load_model(recipe.start_from) if recipe.start_from else None
     base: Any = ALL_PRESETS[recipe.preset] if recipe.preset else source and source.config
     config = _changed(base, recipe.model)
-    if recipe.phase == "kmeans" and config.family != "gentse":
-        raise SettingError("Only GenTSE has a kmeans phase. Leave it out.")
+    if recipe.phase not in config.objectives:
+        raise SettingError(
+            f"This model has no {recipe.phase} phase. Choose {', '.join(config.objectives)}."
+        )
     if recipe.phase == "kmeans":
         from streamtse.train.pretrained_parts import with_pretrained_parts
 
@@ -67,15 +70,15 @@ def first_model(recipe: Recipe) -> Any:
 
 def _changed(config: Any, changes: dict[str, Any]) -> Any:
     values = dataclasses.asdict(config)
-    if values["family"] == "lauratse":  # its weights are a start for StarTSE, and only that
-        values["family"] = "startse"
+    values["family"] = FAMILIES[config.family].trains_as or config.family
     for key, value in changes.items():
         nested = isinstance(values.get(key), dict) and isinstance(value, dict)
         if key not in values or key == "family" or (nested and value.keys() - values[key].keys()):
             raise SettingError(f"The recipe's [model] cannot set {key} so. Check its spelling.")
         values[key] = values[key] | value if nested else value
     try:
-        return TypeAdapter(type(config)).validate_python(values)
+        kind: Any = FAMILIES[values["family"]].config
+        return TypeAdapter(kind).validate_python(values)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
@@ -83,34 +86,27 @@ def _changed(config: Any, changes: dict[str, Any]) -> Any:
 
 
 def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
-    objective: Objective
-    weights = recipe.loss_weights
-    bandsplit = model.config.family == "bandsplit"
-    if recipe.phase == "speaker":
-        if not bandsplit:
-            raise SettingError("Only the starter's family has a speaker phase. Leave it out.")
-        objective = SpeakerObjective(model, weights, speakers)
-    elif not model.config.generative and recipe.phase != "teacher":
-        raise SettingError(f"Phase {recipe.phase} is for generative models. Leave it out.")
-    elif bandsplit:
-        objective = ExtractionObjective(model, weights, speakers)
-    elif not model.config.generative:
-        objective = FilterObjective(model, weights, speakers)
-    elif recipe.phase == "kmeans":
-        objective = Clustering(model, weights)
-    elif recipe.phase == "dpo":
-        scorer = mos_scorer(recipe.preference.scorer)
-        objective = DirectPreference(model, weights, recipe.preference, scorer)
-    else:
-        objective = (FrozenConditioning if recipe.phase == "flc" else TeacherForcing)(
-            model, weights
-        )
+    """Wrap a model in the objective of the recipe's phase, and freeze what the recipe names."""
+    name, weights = model.config.objectives[recipe.phase], recipe.loss_weights
+    makers: dict[str, Callable[[], Objective]] = {
+        "speaker": lambda: SpeakerObjective(model, weights, speakers),
+        "extraction": lambda: ExtractionObjective(model, weights, speakers),
+        "filter": lambda: FilterObjective(model, weights, speakers),
+        "kmeans": lambda: Clustering(model, weights),
+        "teacher": lambda: TeacherForcing(model, weights),
+        "flc": lambda: FrozenConditioning(model, weights),
+        "dpo": lambda: DirectPreference(
+            model, weights, recipe.preference, mos_scorer(recipe.preference.scorer)
+        ),
+    }
+    objective = makers[name]()
     names = dict(model.named_parameters())
     for pattern in (*recipe.frozen, *recipe.rate_factors):
         if not (matches := [x for name, x in names.items() if fnmatch(name, pattern)]):
             raise SettingError(f"No weight's name matches {pattern!r}. Try one like 'encoder.*'.")
-        for parameter in matches * (pattern in recipe.frozen):
-            parameter.requires_grad_(False)
+        if pattern in recipe.frozen:
+            for parameter in matches:
+                parameter.requires_grad_(False)
     if not any(x.requires_grad for x in names.values()):
         raise SettingError("The recipe freezes every weight. Shorten `frozen`.")
     return objective

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from streamtse.chunking import Chunking
+from streamtse.model.batch import Batch, BatchAdapter, ByStack, Terms
+from streamtse.model.families import FAMILIES
+from streamtse.model.gentse.adapter import GenAdapter
 from streamtse.model.layers.codebooks import nearest
 from streamtse.model.layers.features import full_precision
 from streamtse.runtime.audio.samples import Samples
 from streamtse.train.corpus import Corpus
-from streamtse.train.lessons import LESSONS, GenLesson, Lesson, Staged
-from streamtse.train.mixing import Batch
-from streamtse.train.objective import Objective, Terms
+from streamtse.train.objective import Objective
 from streamtse.train.recipe import Preference
 
 
@@ -35,7 +36,7 @@ class Clustering(Objective):
 
     @torch.no_grad()
     def begin(self, corpus: Corpus, batches: list[Batch], from_scratch: bool) -> None:
-        fit = GenLesson.fit_untrained_codec if from_scratch else GenLesson.fit_centroids
+        fit = GenAdapter.fit_untrained_codec if from_scratch else GenAdapter.fit_centroids
         fit(self.model, batches)
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
@@ -49,27 +50,29 @@ class TeacherForcing(Objective):
 
     def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
         super().__init__(model, weights)
-        self._lesson = LESSONS[model.config.family]
-        for name in self._lesson.FROZEN:
+        adapter = FAMILIES[model.config.family].adapter
+        assert adapter, "a family that is trained on tokens registers its adapter"
+        self._adapter = adapter
+        for name in self._adapter.FROZEN:
             model.get_submodule(name).requires_grad_(False)
 
     @torch.no_grad()
     def begin(self, corpus: Corpus, batches: list[Batch], from_scratch: bool) -> None:
         if from_scratch:
-            self._lesson.fit_untrained_codec(self.model, batches)
+            self._adapter.fit_untrained_codec(self.model, batches)
 
-    def _read(self, batch: Batch, chunking: Chunking) -> Lesson:
+    def _read(self, batch: Batch, chunking: Chunking) -> BatchAdapter:
         with torch.no_grad(), full_precision(batch.mixture):
-            return self._lesson(self.model, batch, chunking)
+            return self._adapter(self.model, batch, chunking)
 
-    def _inputs(self, lesson: Lesson) -> Staged:
-        return lesson.tokens
+    def _inputs(self, adapted: BatchAdapter) -> ByStack:
+        return adapted.tokens
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
-        lesson = self._read(batch, chunking)
-        logits = lesson.logits(self.model, self._inputs(lesson))
-        pairs = [(x, lesson.tokens[stage]) for stage, x in logits.items()]
-        return lesson.other_terms(self.model, logits) | {
+        adapted = self._read(batch, chunking)
+        logits = adapted.logits(self.model, self._inputs(adapted))
+        pairs = [(x, adapted.tokens[stage]) for stage, x in logits.items()]
+        return adapted.other_terms(self.model, logits) | {
             "nll": torch.stack([_nll(*pair).mean() for pair in pairs]).sum(),
             "accuracy": torch.stack([(x.argmax(-1) == y).float().mean() for x, y in pairs]).mean(),
         }
@@ -78,15 +81,15 @@ class TeacherForcing(Objective):
 class _WithFrozenCopy(TeacherForcing):
     def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
         super().__init__(model, weights)
-        shared = [model.get_submodule(name) for name in self._lesson.FROZEN]
+        shared = [model.get_submodule(name) for name in self._adapter.FROZEN]
         self.frozen = copy.deepcopy(model, {id(x): x for x in shared}).requires_grad_(False)
 
 
 class FrozenConditioning(_WithFrozenCopy):
     """The inputs are the first model's own predictions, and the targets stay the true tokens."""
 
-    def _inputs(self, lesson: Lesson) -> Staged:
-        return {k: x.argmax(-1) for k, x in lesson.logits(self.frozen, lesson.tokens).items()}
+    def _inputs(self, adapted: BatchAdapter) -> ByStack:
+        return {k: x.argmax(-1) for k, x in adapted.logits(self.frozen, adapted.tokens).items()}
 
 
 class DirectPreference(_WithFrozenCopy):
@@ -102,31 +105,31 @@ class DirectPreference(_WithFrozenCopy):
         score: Callable[[Samples], float],
     ) -> None:
         super().__init__(model, weights)
-        self._settings, self._score, self._stage = settings, score, self._lesson.SPEAKING
+        self._settings, self._score, self._stage = settings, score, self._adapter.LAST_STACK
         model.requires_grad_(False).get_submodule(self._stage).requires_grad_(True)
 
-    def _logits(self, lesson: Lesson, model: Any, tokens: Tensor) -> Tensor:
-        return lesson.logits(model, {self._stage: tokens})[self._stage]
+    def _logits(self, adapted: BatchAdapter, model: Any, tokens: Tensor) -> Tensor:
+        return adapted.logits(model, {self._stage: tokens})[self._stage]
 
-    def _best_and_worst(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
+    def _best_and_worst(self, adapted: BatchAdapter) -> tuple[Tensor, Tensor]:
         """Each frame is drawn on its own from the frozen model, given the true ones before it."""
-        logits = self._logits(lesson, self.frozen, lesson.tokens[self._stage])
+        logits = self._logits(adapted, self.frozen, adapted.tokens[self._stage])
         likely, choices = logits.topk(min(self._settings.top_k, logits.shape[-1]))
         ranks = torch.distributions.Categorical(logits=likely).sample((self._settings.candidates,))
         candidates = torch.stack([choices.gather(-1, rank[..., None])[..., 0] for rank in ranks])
         with full_precision(logits):
-            sounds = (lesson.audio(self.frozen, tokens).cpu().numpy() for tokens in candidates)
+            sounds = (adapted.audio(self.frozen, tokens).cpu().numpy() for tokens in candidates)
             scores = torch.tensor([[self._score(row) for row in sound] for sound in sounds])
         rows = torch.arange(scores.shape[1])
         return candidates[scores.argmax(0), rows], candidates[scores.argmin(0), rows]
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
-        lesson = self._read(batch, chunking)
+        adapted = self._read(batch, chunking)
 
         def gained(tokens: Tensor) -> Tensor:
-            before, now = (self._logits(lesson, x, tokens) for x in (self.frozen, self.model))
+            before, now = (self._logits(adapted, x, tokens) for x in (self.frozen, self.model))
             return (_nll(before, tokens) - _nll(now, tokens)).sum(1)
 
-        best, worst = map(gained, self._best_and_worst(lesson))
+        best, worst = map(gained, self._best_and_worst(adapted))
         margin = self._settings.beta * (best - worst)
         return {"preference": -F.logsigmoid(margin).mean(), "margin": margin.mean()}

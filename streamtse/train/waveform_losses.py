@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from streamtse.chunking import MEL_HOP
+from streamtse.model.batch import Terms
 from streamtse.model.layers.features import WINDOW
-from streamtse.train.objective import Terms
 
 # Errors this far below the target, or below the mixture where there is none, are good enough.
-ENOUGH, ENOUGH_WHEN_ABSENT = 3e-3, 1e-2
+ENOUGH, ENOUGH_WHEN_ABSENT = 1e-2, 1e-2
 # A leaked voice is a nuisance and a deleted one is lost data, so leaks count for less.
 ABSENT_WEIGHT = 0.5
 SPEECH_RANGE, FREE_SHORTFALL_DB = 1e-3, 3.0

@@ -20,10 +20,10 @@ from streamtse.export.lowering.operators import (
     replace_modules,
 )
 from streamtse.export.target import IN_PLACE_OPSET, Target
+from streamtse.model.base import Model
 from streamtse.model.cache.ring import CachedAttention
 from streamtse.model.families import steps_for
 from streamtse.model.layers.stack import Attention, Stack
-from streamtse.model.startse.parts import Model
 from streamtse.model.steps import Steps
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
 from streamtse.model.cache.ring import Tensors
-from streamtse.model.codecs.funcodec import DELAY_SAMPLES
 from streamtse.model.steps import Steps
 from streamtse.runtime.manifest import GraphSpec, Manifest, TensorSpec
 
@@ -45,7 +44,9 @@ def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str
         config=dataclasses.asdict(steps.model.config),
         chunk_ms=steps.chunking.chunk_ms if isinstance(steps.chunking, Chunking) else None,
         context_seconds=steps.chunking.context_seconds,
-        delay_samples=DELAY_SAMPLES,
+        delay_samples=steps.delay_samples,
+        codec=steps.model.codec_spec,
+        decoding=steps.decoding,
         top_k=steps.model.config.top_k,
         precision="fp32",
         tensors={

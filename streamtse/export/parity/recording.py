@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from streamtse.chunking import CODEC_HOP, MEL_HOP
+from streamtse.chunking import MEL_HOP
 from streamtse.export.parity.report import TOLERANCES, Report, Row, relative_error
 from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.backends.base import Array, Backend, Workspace
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.extractor import Extractor
-from streamtse.runtime.loops.token_decoder import SPEAKERS
 from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.voice import Voice
 
@@ -48,8 +47,7 @@ def record(
     """Run whole chunks greedily. With `forced`, its tokens replace the ones it draws."""
     manifest, pieces = backend.manifest, defaultdict(list)
     chunks = chunks_of(manifest, mixture)
-    hop = SPEAKERS[family].hop if (family := manifest.config["family"]) in SPEAKERS else CODEC_HOP
-    frames = chunks.shape[1] // hop
+    frames = chunks.shape[1] // manifest.codec.hop if manifest.codec else 0
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         run()

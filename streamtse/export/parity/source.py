@@ -1,9 +1,9 @@
 """Finds the PyTorch model that a bundle was exported from."""
 
 from streamtse.errors import CheckpointError
+from streamtse.model.base import Model
 from streamtse.model.checkpoints.files import load_model, weights_hash
 from streamtse.model.families import config_from
-from streamtse.model.startse.parts import Model
 from streamtse.runtime.manifest import Manifest
 
 

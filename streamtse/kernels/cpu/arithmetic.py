@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
+from streamtse.kernels import cpu as fused
 from streamtse.kernels.cpu import HEADER_BYTES, TILE
 from streamtse.kernels.cpu.primitives import Pointer, at, greater, inner, view
 from streamtse.kernels.cpu.tile import MOST_ROWS, tile_product
-from streamtse.runtime import fused
 
 tiles_for, record_parts = inner(fused.tiles_for), inner(fused.record_parts)
 SMALLEST = float32(1e-30)  # so that all zeros divide

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking
+from streamtse.model.base import Model
 from streamtse.model.layers.stack import Attention
 from streamtse.model.startse.network import SELM_PADDING, StarTSE
-from streamtse.model.startse.parts import Model
 from streamtse.runtime.backends.cuda.kernel_runner import CONSTANTS
 from streamtse.runtime.manifest import KernelLaunch, KernelStep, TensorSpec
 
@@ -67,7 +67,7 @@ def _spanned(**sizes: int) -> dict[str, int]:
 class _Writer:
     def __init__(self, model: StarTSE, chunking: Chunking) -> None:
         config, self.layout = model.config.selm, model.layouts(chunking)["selm"]
-        self.prompt = self.layout.block - chunking.codec_frames + 1
+        self.prompt = self.layout.block - model.codec.frames(chunking) + 1
         self.parts = math.ceil(self.layout.capacity / KEYS_PER_BLOCK)
         self.constants: dict[str, Any] = {}
         sizes = {

@@ -1,14 +1,16 @@
 """The sizes of a band-split network."""
 
+import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from streamtse.chunking import SAMPLE_RATE, Chunking, frames_covering
+from streamtse.chunking import Chunking
 from streamtse.errors import SettingError
+from streamtse.model.base import Config
 
 
 @dataclass(frozen=True)
-class BandSplitConfig:
+class BandSplitConfig(Config):
     """The defaults are the starter's sizes. A path whose hidden size is 0 is left out."""
 
     family: Literal["bandsplit"] = "bandsplit"
@@ -37,27 +39,25 @@ class BandSplitConfig:
         return False
 
     @property
-    def reference_frames(self) -> int:
-        return frames_covering(round(self.reference_seconds * SAMPLE_RATE))
+    def objectives(self) -> dict[str, str]:
+        return {"speaker": "speaker", "teacher": "extraction"}
 
     def chunking(self, chunk_ms: int | None, context_seconds: float | None = None) -> Chunking:
-        """Check an export's chunk and context, and fill in the default context."""
         if chunk_ms is None:
             raise SettingError("The starter always streams, files too. Leave out --offline.")
-        return Chunking(
-            chunk_ms, self.context_seconds if context_seconds is None else context_seconds
-        )
-
-    def require_cacheable(self) -> None:
-        """Every band-split network can be run as steps of fixed cost."""
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> "BandSplitConfig":
-        return cls(**values)
+        context = self.context_seconds if context_seconds is None else context_seconds
+        chunking = Chunking(chunk_ms, context)
+        if context != self.context_seconds:
+            warnings.warn(
+                "The starter's memory has no fixed length, so --context sets only how long its "
+                "parity check runs.",
+                stacklevel=2,
+            )
+        return chunking
 
 
 BANDSPLIT_PRESETS = {
-    "starter": BandSplitConfig(),
+    "bandsplit": BandSplitConfig(),
     "bandsplit-tiny": BandSplitConfig(
         blocks=2,
         band_width=8,

@@ -1,11 +1,12 @@
 """The band-split network. One forward serves a whole sequence and a stream's chunk alike."""
 
+from collections.abc import Mapping
 from itertools import product
 
 import torch
 from torch import Tensor, nn
 
-from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.chunking import MEL_HOP, Chunking, Offline
 from streamtse.model.bandsplit.bands import (
     BANDS,
     BandEncoder,
@@ -17,15 +18,15 @@ from streamtse.model.bandsplit.blocks import Block
 from streamtse.model.bandsplit.config import BandSplitConfig
 from streamtse.model.bandsplit.memory import Memory
 from streamtse.model.bandsplit.speaker import SpeakerEncoder, history_frames, similarity
+from streamtse.model.base import Expected, Model, RandomTokens
 from streamtse.model.layers.features import (
     LEVEL_FLOOR_DB,
+    MEL_BANDS,
     Features,
     Synthesis,
     after_silence,
     full_precision,
 )
-from streamtse.model.startse.config import MEL_BANDS
-from streamtse.model.startse.parts import Draw, Model
 
 
 class Separator(nn.Module):
@@ -63,7 +64,7 @@ class BandSplit(Model):
 
     def __init__(self, config: BandSplitConfig) -> None:
         super().__init__(config)
-        self.features = Features(config)
+        self.features = Features(config.mel_centre_db, config.mel_unit_db)
         self.speaker = SpeakerEncoder(config)
         self.separator = Separator(config)
         self.synthesis = Synthesis()
@@ -105,11 +106,20 @@ class BandSplit(Model):
                 shapes[f"separator.{block}.{path}.{part}"] = paths[path]
         return shapes
 
-    def vocabularies(self) -> dict[str, Tensor]:
-        return {}
-
     def calibration_forward(
-        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw
+        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: RandomTokens
     ) -> None:
         frames = torch.full((len(mixture),), reference.shape[1] // MEL_HOP)
         self(mixture, self.enroll(reference, frames), chunking)
+
+    def expected(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        tokens: Mapping[str, Tensor],
+        chunking: Chunking | Offline,
+    ) -> Expected:
+        voice = self.enroll(*self.padded_reference(reference))
+        output = self(mixture, voice, chunking)
+        output[:, :MEL_HOP] = 0  # from before the stream, and never emitted
+        return Expected({"voice.start": voice, "output": output})

@@ -5,7 +5,7 @@ import torch
 from streamtse.chunking import MEL_HOP, Chunking
 from streamtse.model.bandsplit.memory import Memory
 from streamtse.model.bandsplit.network import BandSplit
-from streamtse.model.cache.ring import CachedAttention, Tensors, if_active
+from streamtse.model.cache.ring import CachedAttention, Tensors
 from streamtse.model.steps import State, Steps
 
 
@@ -46,7 +46,5 @@ class BandSplitSteps(Steps):
         mixture, memory = torch.cat([state["last_hop"], state["samples"]], 1), Memory(state)
         spectrum = self.model.features.spectrum(mixture)
         filtered = self.model.filtered(spectrum, state["voice"], self.chunking.mel_frames, memory)
-        results = self._joined(state, self.model.synthesis(filtered))
-        for name, new in (memory.updates | {"last_hop": mixture[:, -MEL_HOP:]}).items():
-            results |= if_active(state, name, new)
-        return results
+        updates = memory.updates | {"last_hop": mixture[:, -MEL_HOP:]}
+        return self._finish_chunk(state, self.model.synthesis(filtered), updates)

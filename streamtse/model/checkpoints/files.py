@@ -11,12 +11,12 @@ import torch
 
 from streamtse.errors import CheckpointError
 from streamtse.io.files import staged
-from streamtse.model.families import ALL_PRESETS, Config, config_from, network_for
-from streamtse.model.startse.parts import Model
+from streamtse.model.base import Config, Model
+from streamtse.model.families import ALL_PRESETS, config_from, network_for
 from streamtse.starter import STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
-RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items()}
+RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items() if name != "starter"}
 NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
 
 

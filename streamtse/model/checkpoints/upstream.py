@@ -11,8 +11,10 @@ from torch import Tensor
 
 from streamtse.errors import CheckpointError, SettingError
 from streamtse.model.codecs.seanet import STRIDES
-from streamtse.model.families import network_for
-from streamtse.model.startse.config import MEL_BANDS, Family, ModelConfig, StackConfig
+from streamtse.model.families import config_from, network_for
+from streamtse.model.layers.features import MEL_BANDS
+from streamtse.model.layers.stack import StackConfig
+from streamtse.model.startse.config import ModelConfig
 from streamtse.model.startse.parts import Network
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -81,7 +83,7 @@ class UpstreamFiles(NamedTuple):
     codec_config: Path
 
 
-def import_lauratse(files: UpstreamFiles, family: Family = "lauratse") -> Network:
+def import_lauratse(files: UpstreamFiles, family: str = "lauratse") -> Network:
     config = _read_config(files)
     sources = _Tensors(files.checkpoint), _Tensors(files.codec_checkpoint)
     with torch.device(
@@ -97,7 +99,7 @@ def import_lauratse(files: UpstreamFiles, family: Family = "lauratse") -> Networ
             f"{CODEBOOKS} in {files.checkpoint} differs from the codebooks in "
             f"{files.codec_checkpoint}. Give the codec that the model was trained with."
         )
-    model = network_for(dataclasses.replace(config, family=family)).eval()
+    model = network_for(config_from(dataclasses.asdict(config) | {"family": family})).eval()
     model.load_state_dict({name: state[name] for name in model.state_dict()})
     # The weights have never seen StarTSE's causal masks or its interleaved sequence.
     model.untrained = family == "startse"
@@ -223,7 +225,6 @@ def _read_config(files: UpstreamFiles) -> ModelConfig:
         encoder=model.stack("text_encoder_conf", conformer),
         selm=model.stack("model_conf.codec_lm_conf", "att_unit head unit layer"),
         arlm=model.stack("codec_encoder_conf", conformer),
-        family="lauratse",
         dimension=codec.size("encoder_conf.dimension", 128),
         codec_width=codec.size("decoder_conf.n_filters", 32),
         codebooks=codec.size("quantizer_conf.num_quantizers"),

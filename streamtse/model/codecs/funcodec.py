@@ -1,96 +1,93 @@
-"""The two ways from the ARLM's latents to sound.
+"""The paper's codec: FunCodec's SEANet, made to stream by decoding its history again."""
 
-A codec is given a chunk of the mixture with one hop of history in front. It returns a piece of the
-same span whose first hop fades in and whose last fades out, so pieces join by overlap-add. The
-last hop is what a stream holds back.
-"""
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking
+from streamtse.chunking import CODEC_HOP, MEL_HOP, SAMPLE_RATE, Chunking, Offline
+from streamtse.errors import SettingError
+from streamtse.model.codecs.base import Codec
 from streamtse.model.codecs.level import limit, matching_gain
-from streamtse.model.codecs.refiner import Refiner
 from streamtse.model.codecs.seanet import SeanetDecoder, SeanetEncoder
-from streamtse.model.layers.features import BINS, Synthesis, decibels, frame_shape, hann, power
-from streamtse.model.startse.config import ModelConfig
+from streamtse.model.layers.features import after_silence, hann
+from streamtse.specs import CodecSpec
 
-DELAY_SAMPLES = MEL_HOP
+if TYPE_CHECKING:
+    from streamtse.model.startse.config import ModelConfig
+
+CROSS_FADE = MEL_HOP
 
 
-class SeanetCodec(nn.Module):
-    """The paper's generative codec, with historical context and the level restored."""
+class FunCodec(Codec):
+    """Each chunk is decoded after the one before it, levelled, and cross-faded with that one."""
 
     fade_in: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: "ModelConfig") -> None:
         super().__init__()
+        vocabulary = config.codebooks, config.codebook_size
+        self.spec = CodecSpec("seanet", SAMPLE_RATE, CODEC_HOP, CROSS_FADE, *vocabulary)
+        self.history, self.dimension = config.history, config.dimension
+        # Padding in place of the missing history would change the decoder's GroupNorms.
+        self.first_chunk_differs = config.history == "one"
         self.encoder = SeanetEncoder(config.codec_width, config.dimension)
         self.decoder: nn.Module = SeanetDecoder(config.codec_width, config.dimension)
-        self.register_buffer("fade_in", hann()[:DELAY_SAMPLES].float(), persistent=False)
+        self.register_buffer("fade_in", hann()[:CROSS_FADE].float(), persistent=False)
 
-    @staticmethod
-    def latent_positions(chunking: Chunking) -> slice:
-        """Where in the ARLM's block the latents are read: at the tokens."""
-        return slice(-chunking.codec_frames, None)
+    @classmethod
+    def require_cacheable(cls, config: "ModelConfig") -> None:
+        if config.history == "full":
+            raise SettingError(
+                "A codec with full history grows with the stream, so it runs only in PyTorch's "
+                'whole-sequence forward. Set history to "one" or "none".'
+            )
 
-    def forward(
+    def encode(self, samples: Tensor) -> Tensor:
+        return self.encoder(samples)
+
+    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
+        if isinstance(chunking, Offline):
+            return self.decoder(latents)
+        mixture, frames = after_silence(mixture), self.frames(chunking)
+        chunks = latents.shape[1] // frames
+        history = {"none": 0, "one": 1, "full": chunks}[self.history]
+        samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])
+        for chunk in range(chunks):
+            span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + CROSS_FADE)
+            window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
+            faded, loudness = self._decode_chunk(window, mixture[:, span], loudness)
+            samples[:, span] += faded
+        return samples[:, CROSS_FADE:]
+
+    def state_shapes(self, chunking: Chunking) -> dict[str, tuple[int, ...]]:
+        return {"last_latents": (self.frames(chunking), self.dimension), "loudness": (1,)}
+
+    def step(
+        self, latents: Tensor, conditioning: Tensor, state: Mapping[str, Tensor], first: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        updates = {}
+        if self.history == "one":
+            updates["last_latents"] = latents
+            latents = latents if first else torch.cat([state["last_latents"], latents], 1)
+        faded, updates["loudness"] = self._decode_chunk(latents, conditioning, state["loudness"])
+        return faded, updates
+
+    def _decode_chunk(
         self, latents: Tensor, mixture: Tensor, last_loudness: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Decode [history, chunk] latents. Return the piece, and its chunk's RMS [slots, 1]."""
-        samples = mixture.shape[1] - DELAY_SAMPLES
+        """Decode [history, chunk] latents to samples that fade in and out, and their RMS."""
+        samples = mixture.shape[1] - CROSS_FADE
         window = self.decoder(latents)
         window = window - window.mean(1, keepdim=True)
         if window.shape[1] > samples:
-            piece, again = window[:, -mixture.shape[1] :], window[:, -2 * samples : -samples]
+            chunk, again = window[:, -mixture.shape[1] :], window[:, -2 * samples : -samples]
         else:
             # With nothing decoded before the border, a mirror image keeps the fade continuous.
-            piece, again = F.pad(window[:, None], (DELAY_SAMPLES, 0), "reflect")[:, 0], None
-        piece = limit(piece * matching_gain(piece, mixture, again, last_loudness), mixture)
-        loudness = piece[:, DELAY_SAMPLES:].square().mean(1, keepdim=True).sqrt()
-        head, body, tail = piece.split([DELAY_SAMPLES, samples - DELAY_SAMPLES, DELAY_SAMPLES], 1)
+            chunk, again = F.pad(window[:, None], (CROSS_FADE, 0), "reflect")[:, 0], None
+        chunk = limit(chunk * matching_gain(chunk, mixture, again, last_loudness), mixture)
+        loudness = chunk[:, CROSS_FADE:].square().mean(1, keepdim=True).sqrt()
+        head, body, tail = chunk.split([CROSS_FADE, samples - CROSS_FADE, CROSS_FADE], 1)
         return torch.cat([head * self.fade_in, body, tail * (1 - self.fade_in)], 1), loudness
-
-
-class EnvelopeCodec(nn.Module):
-    """The starter's codec: tokens are a spectral envelope, and decoding filters the mixture."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.dimension = config.dimension
-        self.from_latents = nn.Linear(config.dimension, config.codec_width)
-        self.from_spectrum = nn.Linear(BINS, config.codec_width)
-        self.to_filter = nn.Linear(config.codec_width, BINS)
-        self.spectrum_weight = nn.Parameter(torch.zeros(BINS))
-        width = config.refiner_width
-        self.refiner = Refiner(width, config.dimension) if width else None
-        self.synthesis = Synthesis()
-
-    @staticmethod
-    def latent_positions(chunking: Chunking) -> slice:
-        """Where in the ARLM's block the latents are read: at the frames that they filter."""
-        return slice(0, chunking.mel_frames)
-
-    def envelope(self, features: Tensor) -> Tensor:
-        """Log-mel features at the codec's frame rate and width: what the tokens quantise."""
-        frames = features.shape[1] * MEL_HOP // CODEC_HOP
-        return F.adaptive_avg_pool2d(features, (frames, self.dimension))
-
-    def filter_logits(self, latents: Tensor, spectrum: Tensor) -> Tensor:
-        shape = frame_shape(decibels(power(spectrum)))
-        hidden = F.silu(self.from_latents(latents) + self.from_spectrum(shape))
-        return self.to_filter(hidden) + self.spectrum_weight * shape
-
-    def synthesise(self, latents: Tensor, spectrum: Tensor, logits: Tensor, frames: int) -> Tensor:
-        """Filter the mixture, which is in chunks of so many frames."""
-        if self.refiner:
-            chunks = (x.reshape(-1, frames, x.shape[2]) for x in (latents, spectrum, logits))
-            filtered = self.refiner(*chunks).view_as(spectrum)
-        else:
-            gain = logits.sigmoid()
-            filtered = spectrum * torch.cat([gain, gain], 2)
-        return self.synthesis(filtered)
-
-    def forward(self, latents: Tensor, spectrum: Tensor, frames: int) -> Tensor:
-        return self.synthesise(latents, spectrum, self.filter_logits(latents, spectrum), frames)

@@ -60,3 +60,8 @@ def levelled_segment(
     joined = (shared.sqrt() * last_loudness + prior * own) / (shared + prior)
     joined = torch.where(last_loudness < 0, own, joined)
     return limit(decoded * (joined + (own - joined) * (time - 1).clamp(0, 1)), mixture, SEGMENT_HOP)
+
+
+def levelled_whole(decoded: Tensor, mixture: Tensor, overlap: int) -> Tensor:
+    """Fit a recording that is a single segment to the mixture."""
+    return levelled_segment(decoded, mixture, -torch.ones_like(decoded[:, :1]), overlap)

@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from streamtse.chunking import GENTSE_HOP, SAMPLE_RATE, Chunking, Offline
+from streamtse.model.codecs.base import Codec
 from streamtse.model.gentse.config import SimCodecShape
+from streamtse.specs import CodecSpec
 
 SLOPE, NORM_EPS = 0.1, 1e-6
 
@@ -49,11 +52,14 @@ class Stage(nn.Module):
         return total / len(self.blocks)
 
 
-class SimCodec(nn.Module):
+class SimCodec(Codec):
+    """GenTSE's codec. It reads both ways in time, so it only runs offline."""
+
     entries: Tensor
 
     def __init__(self, shape: SimCodecShape) -> None:
         super().__init__()
+        self.spec = CodecSpec("simcodec", SAMPLE_RATE, GENTSE_HOP, 0, 1, shape.size)
         widths = [shape.width >> stage for stage in range(len(shape.strides) + 1)]
         stages = [(widths[i], widths[i + 1], _resampling(s)) for i, s in enumerate(shape.strides)]
         self.encoder = nn.Sequential(
@@ -71,6 +77,8 @@ class SimCodec(nn.Module):
             nn.Tanh(),
         )
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """[slots, frames] to samples."""
-        return self.decoder(F.embedding(tokens, self.entries).mT)[:, 0]
+    def encode(self, samples: Tensor) -> Tensor:
+        return self.encoder(samples[:, None]).mT
+
+    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
+        return self.decoder(latents.mT)[:, 0]

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from streamtse.chunking import GENTSE_HOP, SEGMENT_SECONDS, Offline
 from streamtse.errors import SettingError
-from streamtse.model.startse.config import StackConfig
+from streamtse.model.base import Config
+from streamtse.model.layers.stack import StackConfig
 
 Sizes = tuple[int, ...]
 LANGUAGE_MODEL = StackConfig(1024, 8, 4096, 12)
@@ -72,7 +73,9 @@ class SimCodecShape:
 
 
 @dataclass(frozen=True)
-class GenConfig:
+class GenConfig(Config):
+    """The sizes of a GenTSE."""
+
     semantic: StackConfig = LANGUAGE_MODEL
     acoustic: StackConfig = LANGUAGE_MODEL
     wavlm: WavLmShape = WavLmShape()
@@ -91,8 +94,8 @@ class GenConfig:
             raise SettingError("GenTSE's language models have no convolution module")
 
     @property
-    def generative(self) -> bool:
-        return True
+    def objectives(self) -> dict[str, str]:
+        return {"kmeans": "kmeans", "teacher": "teacher", "flc": "flc", "dpo": "dpo"}
 
     def chunking(self, chunk_ms: int | None, context_seconds: float | None = None) -> Offline:
         if chunk_ms is not None:
@@ -101,9 +104,6 @@ class GenConfig:
                 "only when the first has finished. Use --offline."
             )
         return Offline(self.context_seconds if context_seconds is None else context_seconds)
-
-    def require_cacheable(self) -> None:
-        """Every GenTSE is."""
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "GenConfig":

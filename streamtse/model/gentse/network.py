@@ -4,19 +4,23 @@ Each stage reads [reference, marker, mixture, marker, its tokens], causally. The
 the semantic tokens and a third marker before its own.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import GENTSE_HOP, GRID_SAMPLES
+from streamtse.chunking import GENTSE_HOP, GRID_SAMPLES, Chunking, Offline
+from streamtse.model.base import Expected, Model
 from streamtse.model.cache.layout import Layout
 from streamtse.model.cache.sequence import WholeSequence
+from streamtse.model.codecs.level import levelled_whole
 from streamtse.model.codecs.simcodec import SimCodec
 from streamtse.model.gentse.config import GenConfig
+from streamtse.model.layers.markers import marked, task_first
 from streamtse.model.layers.stack import Stack
-from streamtse.model.startse.parts import Model, marked, task_first
+from streamtse.specs import CodecSpec
 
 STAGES = ("semantic", "acoustic")
 SPEECH_RMS = 0.05  # the level at which both codecs hear everything
@@ -74,6 +78,10 @@ class GenTSE(Model):
         self.acoustic = Stack(second, second.width, config.codec.size)
         self.codec = SimCodec(config.codec)
 
+    @property
+    def codec_spec(self) -> CodecSpec:
+        return self.codec.spec
+
     def inputs_of(self, stage: str) -> Inputs:
         return self.semantic_inputs if stage == "semantic" else self.acoustic_inputs
 
@@ -111,7 +119,7 @@ class GenTSE(Model):
 
     def acoustic_frames(self, clean: Tensor) -> Tensor:
         """What the codec's entries quantise."""
-        return self.codec.encoder(unit_power(clean)[:, None] * SPEECH_RMS).mT
+        return self.codec.encode(unit_power(clean) * SPEECH_RMS)
 
     def logits(
         self, stage: str, reference: Tensor, context: Tensor, tokens: dict[str, Tensor]
@@ -134,4 +142,25 @@ class GenTSE(Model):
         shape = len(mixture), mixture.shape[1] // GENTSE_HOP
         tokens = {name: draw(x.shape[1], shape) for name, x in self.vocabularies().items()}
         self(mixture, reference, tokens)
-        self.codec(tokens["acoustic"])
+        self.decode(tokens["acoustic"], mixture, chunking)
+
+    def decode(self, tokens: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
+        """Turn acoustic tokens [slots, frames] into samples, at the codec's own level."""
+        return self.codec.decode(F.embedding(tokens, self.codec.entries), mixture, chunking)
+
+    def expected(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        tokens: Mapping[str, Tensor],
+        chunking: Chunking | Offline,
+    ) -> Expected:
+        by_stage = {stage: tokens[f"{stage}_tokens"][..., 0] for stage in STAGES}
+        return Expected(self(mixture, reference, by_stage)._asdict())
+
+    def decode_stages(
+        self, stages: Mapping[str, Tensor], mixture: Tensor, chunking: Chunking | Offline
+    ) -> Tensor:
+        assert isinstance(chunking, Offline)
+        decoded = self.decode(stages["acoustic_tokens"][..., 0], mixture, chunking)
+        return levelled_whole(decoded, mixture, chunking.overlap_samples)

@@ -9,10 +9,14 @@ from streamtse.model.cache.ring import CachedAttention, Ring, Tensors
 from streamtse.model.gentse.network import STAGES, GenTSE
 from streamtse.model.segment_steps import EXTRA_POSITIONS, SegmentSteps
 from streamtse.model.steps import State
+from streamtse.specs import DecodingSpec
 
 
 class GenSteps(SegmentSteps):
     model: GenTSE
+    decoding = DecodingSpec(
+        stacks=STAGES, then=(), encoder_axis="heard", encoder_hop=GENTSE_HOP, centred=False
+    )
 
     def __init__(
         self, model: GenTSE, chunking: Offline, attention: type[CachedAttention] = CachedAttention
@@ -69,7 +73,8 @@ class GenSteps(SegmentSteps):
         return self._next_frame(self.acoustic_ring, state)
 
     def codec_segment(self, state: State) -> Tensors:
-        return {"output": self._levelled(state, self.model.codec(state["spoken"][..., 0]).float())}
+        decoded = self.model.decode(state["spoken"][..., 0], state["mixture"], self.chunking)
+        return {"output": self._levelled(state, decoded.float())}
 
     def _first_frame(self, ring: Ring, state: State, semantic: Tensor | None) -> Tensors:
         heard = state["reference"], state["context"]

@@ -3,17 +3,20 @@
 It reads a passage of mixture whole, in both directions, so nothing carries over to the next one.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.chunking import MEL_HOP, Chunking, Offline
+from streamtse.model.base import Expected
 from streamtse.model.cache.layout import Layout
 from streamtse.model.cache.sequence import Prefix, WholeSequence
+from streamtse.model.layers.markers import marked, task_first
 from streamtse.model.startse.config import ModelConfig
-from streamtse.model.startse.parts import Network, marked, task_first
+from streamtse.model.startse.parts import Network
 
 FLOOR_DB = -100.0
 
@@ -68,6 +71,27 @@ class LauraTSE(Network):
         x = self.arlm_block(self.joined(reference, context), tokens)
         latents = self.arlm(x, _seeing_all(x), slice(-tokens.shape[1], None))
         return LauraOutputs(context, logits, latents)
+
+    def expected(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        tokens: Mapping[str, Tensor],
+        chunking: Chunking | Offline,
+    ) -> Expected:
+        """Live, run the window that each chunk ends, and keep that chunk's part of it."""
+        chunk = window = mixture.shape[1]
+        if isinstance(chunking, Chunking):
+            chunk, window = chunking.samples, chunking.context_samples
+        hop, parts = self.codec.spec.hop, []
+        for end in range(chunk, mixture.shape[1] + 1, chunk):
+            start = max(end - window, 0)
+            generated = tokens["tokens"][:, start // hop : end // hop]
+            outputs = self(mixture[:, start:end], reference, generated)
+            counts = chunk // MEL_HOP, chunk // hop, chunk // hop
+            parts.append([x[:, -count:] for x, count in zip(outputs, counts, strict=True)])
+        joined = LauraOutputs(*(torch.cat(x, 1) for x in zip(*parts, strict=True)))
+        return Expected(joined._asdict())
 
     def _all_latents(
         self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking

@@ -6,15 +6,15 @@ codec. Offline it is a segment of a file. Live it is the window that ends with t
 
 import torch
 
-from streamtse.chunking import CODEC_HOP, MEL_HOP, Chunking, DynamicAxis, Offline
+from streamtse.chunking import MEL_HOP, Chunking, DynamicAxis, Offline
 from streamtse.model.cache.layout import HIDDEN
 from streamtse.model.cache.prefill import Prefill
 from streamtse.model.cache.ring import CachedAttention, Tensors
-from streamtse.model.codecs.funcodec import DELAY_SAMPLES
 from streamtse.model.lauratse.network import LauraTSE
 from streamtse.model.segment_steps import EXTRA_POSITIONS, SegmentSteps
 from streamtse.model.startse.config import TOKENS_PER_FRAME
 from streamtse.model.steps import State
+from streamtse.specs import DecodingSpec
 
 
 class LauraSteps(SegmentSteps):
@@ -27,16 +27,25 @@ class LauraSteps(SegmentSteps):
         attention: type[CachedAttention] = CachedAttention,
     ) -> None:
         super().__init__(model, chunking, attention)
-        frames = chunking.context_samples // CODEC_HOP
+        self.decoding = DecodingSpec(
+            stacks=("selm",),
+            then=("arlm",),
+            encoder_axis="mel_frames",
+            encoder_hop=MEL_HOP,
+            centred=True,
+            end_token=model.config.codebook_size,
+        )
+        self.hop = model.codec.spec.hop
+        frames = chunking.context_samples // self.hop
         reference = 1 + model.config.reference_frames
         mixture = max(1 + chunking.context_samples // MEL_HOP, reference)  # one graph encodes both
         reference = mixture if self.offline else reference
-        self.new_frames = frames if isinstance(chunking, Offline) else chunking.codec_frames
+        self.new_frames = frames if isinstance(chunking, Offline) else model.codec.frames(chunking)
         self.places = reference + mixture + EXTRA_POSITIONS + frames
         self.encoder_ring = self._ring("encoder", mixture)
         self.selm_ring, self.arlm_ring = (self._ring(x, self.places) for x in ("selm", "arlm"))
         most = {"reference": reference, "mel_frames": mixture, "prompt": frames, "frames": frames}
-        self._declare(most, [self.selm_ring], CODEC_HOP)
+        self._declare(most, [self.selm_ring], self.hop)
         self.dynamic_axes["window"] = DynamicAxis(1, "mel_frames", MEL_HOP, MEL_HOP)
         self.dynamic_axes["context"] = DynamicAxis(1, "mel_frames")
         if self.offline:
@@ -66,7 +75,7 @@ class LauraSteps(SegmentSteps):
             window=((self._most("mel_frames") + 1) * MEL_HOP,),
             reference=(self._most("reference"), self.model.config.dimension),
             uniform=(self.new_frames, TOKENS_PER_FRAME),
-            mixture=(self.new_frames * CODEC_HOP + DELAY_SAMPLES * live,),
+            mixture=(self.new_frames * self.hop + (MEL_HOP if live else 0),),
             loudness=(1,),
         )
         integers = self._shaped(
@@ -107,5 +116,5 @@ class LauraSteps(SegmentSteps):
         return {"latents": self.model.arlm(x, memory, slice(-kept, None))}
 
     def codec_segment(self, state: State) -> Tensors:
-        decoded = self.model.codec.decoder(state["latents"])  # type: ignore[operator]
+        decoded = self.model.codec.decode(state["latents"], state["mixture"], self.chunking)
         return {"decoded": decoded, "output": self._levelled(state, decoded)}

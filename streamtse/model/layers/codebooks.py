@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.model.startse.config import ModelConfig
-
 
 def nearest(vectors: Tensor, entries: Tensor) -> Tensor:
     return (entries.square().sum(1) - 2 * vectors @ entries.T).argmin(-1)
@@ -14,10 +12,9 @@ def nearest(vectors: Tensor, entries: Tensor) -> Tensor:
 class Codebooks(nn.Module):
     entries: Tensor
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, count: int, size: int, dimension: int) -> None:
         super().__init__()
-        shape = (config.codebooks, config.codebook_size, config.dimension)
-        self.register_buffer("entries", torch.randn(shape))
+        self.register_buffer("entries", torch.randn(count, size, dimension))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Sum the vectors of tokens [..., n] from the first n codebooks."""

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
-from streamtse.model.bandsplit.config import BandSplitConfig
-from streamtse.model.startse.config import MEL_BANDS, ModelConfig
 
+MEL_BANDS = 128
 WINDOW = 2 * MEL_HOP
 BINS = WINDOW // 2 + 1
 RANGE_DB = 80.0
@@ -93,9 +92,9 @@ class Features(nn.Module):
     fourier: Tensor
     filters: Tensor
 
-    def __init__(self, config: ModelConfig | BandSplitConfig) -> None:
+    def __init__(self, centre_db: float, unit_db: float) -> None:
         super().__init__()
-        self.centre_db, self.unit_db = config.mel_centre_db, config.mel_unit_db
+        self.centre_db, self.unit_db = centre_db, unit_db
         # A matrix product, because TensorRT has no DFT operator.
         basis = torch.fft.rfft(torch.diag(hann()))
         fourier = torch.cat([basis.real, basis.imag], 1).float()

@@ -1,17 +1,31 @@
 """The pre-norm attention stack behind the encoder, SELM and ARLM."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from streamtse.errors import SettingError
 from streamtse.model.cache.layout import AttentionMask
-from streamtse.model.startse.config import StackConfig
 
 EVERY, LAST = slice(None), slice(-1, None)
 NORM_EPS = 1e-12
+
+
+@dataclass(frozen=True)
+class StackConfig:
+    width: int
+    heads: int
+    feed_forward: int
+    layers: int
+    conv_kernel: int = 0  # the Conformer's causal convolution module; 0 leaves it out
+
+    def __post_init__(self) -> None:
+        if self.heads < 1 or self.width % self.heads or self.conv_kernel == 1:
+            raise SettingError("heads must divide width, and conv_kernel cannot be 1")
 
 
 def sinusoids(positions: range, width: int, device: torch.device | None = None) -> Tensor:

@@ -1,19 +1,22 @@
 """StarTSE's parts, and its whole-sequence forward: what trains, and what streaming must equal."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import MEL_HOP, Chunking
+from streamtse.chunking import MEL_HOP, Chunking, Offline
+from streamtse.model.base import Expected
 from streamtse.model.cache.layout import Layout
 from streamtse.model.cache.sequence import Prefix, WholeSequence
 from streamtse.model.layers.features import after_silence
+from streamtse.model.layers.markers import marked
 from streamtse.model.layers.stack import LAST, Memory, Stack, sinusoids
 from streamtse.model.startse.config import ModelConfig
-from streamtse.model.startse.parts import Network, marked
+from streamtse.model.startse.parts import Network
 
 # A SELM block opens with the previous chunk's last frame, which the first chunk lacks.
 SELM_PADDING = 1
@@ -59,8 +62,8 @@ class StarTSE(Network):
 
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
         prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
-        frames = chunking.mel_frames + chunking.codec_frames
-        refined = chunking.codec_frames if self.config.arlm_input == "reference" else frames
+        frames = chunking.mel_frames + self.codec.frames(chunking)
+        refined = self.codec.frames(chunking) if self.config.arlm_input == "reference" else frames
         return {
             "encoder": Layout(chunking.mel_frames, blocks),
             "selm": Layout(frames + 1, blocks, prefix),
@@ -122,19 +125,19 @@ class StarTSE(Network):
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
     ) -> Tensor:
         """Each frame's logits, given the frames of `tokens` before it."""
-        previous = F.pad(tokens, (0, 0, 1, -1)).unflatten(1, (-1, chunking.codec_frames))
+        previous = F.pad(tokens, (0, 0, 1, -1)).unflatten(1, (-1, self.codec.frames(chunking)))
         context = context.unflatten(1, (-1, chunking.mel_frames))
         prompt = self.selm_prompt(previous[:, :, :1], context)
         x = torch.cat([prompt, self.codebooks(previous[:, :, 1:])], 2).flatten(1, 2)
         memory = WholeSequence(self.layouts(chunking)["selm"], x, enrolment.selm, SELM_PADDING)
         blocks = self.selm(x, memory).unflatten(1, (context.shape[1], -1))
-        return self.token_logits(blocks[:, :, -chunking.codec_frames :].flatten(1, 2))
+        return self.token_logits(blocks[:, :, -self.codec.frames(chunking) :].flatten(1, 2))
 
     def latents(
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
     ) -> Tensor:
         context = context.unflatten(1, (-1, chunking.mel_frames))
-        tokens = tokens.unflatten(1, (-1, chunking.codec_frames))
+        tokens = tokens.unflatten(1, (-1, self.codec.frames(chunking)))
         if self.config.arlm_input == "sequential":
             return self._sequential_latents(context, tokens, enrolment.arlm, chunking.blocks)
         x = self.arlm_chunk(context, tokens).flatten(1, 2)
@@ -171,6 +174,19 @@ class StarTSE(Network):
         logits = self.logits(context, tokens, enrolment, chunking)
         latents = self.latents(context, tokens, enrolment, chunking)
         return Outputs(enrolment, context, logits, latents)
+
+    def expected(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        tokens: Mapping[str, Tensor],
+        chunking: Chunking | Offline,
+    ) -> Expected:
+        stages = self(
+            mixture, *self.padded_reference(reference), tokens["tokens"], chunking
+        )._asdict()
+        enrolment = stages.pop("enrolment")
+        return Expected(stages, {"selm": enrolment.selm, "arlm": enrolment.arlm})
 
     def _all_latents(
         self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking

@@ -1,52 +1,22 @@
-"""What every family's model offers, and the parts that StarTSE and its parent LauraTSE share."""
+"""The modules that StarTSE and its parent LauraTSE share."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import CODEC_HOP, Chunking
-from streamtse.model.codecs.funcodec import DELAY_SAMPLES, EnvelopeCodec, SeanetCodec
+from streamtse.chunking import Chunking, Offline
+from streamtse.model.base import Model, RandomTokens
+from streamtse.model.codecs.base import Codec
+from streamtse.model.codecs.level import levelled_whole
+from streamtse.model.codecs.registry import CODECS
 from streamtse.model.layers.codebooks import Codebooks
-from streamtse.model.layers.features import Features, after_silence
+from streamtse.model.layers.features import MEL_BANDS, Features
 from streamtse.model.layers.stack import Stack, sinusoids
-from streamtse.model.startse.config import MEL_BANDS, TOKENS_PER_FRAME, ModelConfig
-
-Draw = Callable[[int, tuple[int, ...]], Tensor]  # tokens below a size, in a shape
-
-
-def marked(before: Tensor, marker: Tensor, *after: Tensor) -> Tensor:
-    """Sequences [slots, places, width], joined with a marker after the first."""
-    return torch.cat([before, marker.expand(before.shape[0], 1, -1), *after], 1)
-
-
-def task_first(task: Tensor, previous: Tensor) -> Tensor:
-    """Each frame reads the one before it. The first has none, and reads the task instead."""
-    first = torch.arange(previous.shape[1], device=previous.device)[:, None] == 0
-    return torch.where(first, task, previous)
-
-
-class Model(nn.Module):
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.config = config
-        self.untrained = False  # set on weights that are only a starting point for training
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    def vocabularies(self) -> dict[str, Tensor]:
-        """For each language model, the vectors [books, size, any] whose sum is a frame's input."""
-        raise NotImplementedError
-
-    def calibration_forward(
-        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw
-    ) -> None:
-        """Run every layer that a bundle has, on drawn tokens."""
-        raise NotImplementedError
+from streamtse.model.startse.config import TOKENS_PER_FRAME, ModelConfig
+from streamtse.specs import CodecSpec
 
 
 class Network(Model):
@@ -55,26 +25,32 @@ class Network(Model):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         dimension = config.dimension
-        self.features = Features(config)
+        self.features = Features(config.mel_centre_db, config.mel_unit_db)
         self.encoder = Stack(config.encoder, MEL_BANDS, dimension)
         self.separator = nn.Parameter(torch.randn(dimension))
         self.task = nn.Parameter(torch.randn(dimension))
-        self.codebooks = Codebooks(config)
+        self.codebooks = Codebooks(config.codebooks, config.codebook_size, dimension)
         # The extra class is LauraTSE's end token.
         classes = TOKENS_PER_FRAME * (config.codebook_size + 1)
         self.selm = Stack(config.selm, dimension, classes, relu=True)
         self.arlm = Stack(config.arlm, dimension, dimension)
-        self.codec = SeanetCodec(config) if config.codec == "seanet" else EnvelopeCodec(config)
+        self.codec: Codec = CODECS[config.codec](config)
+
+    @property
+    def codec_spec(self) -> CodecSpec:
+        return self.codec.spec
 
     def vocabularies(self) -> dict[str, Tensor]:
         return {"selm": self.codebooks.entries[:TOKENS_PER_FRAME]}
 
     def calibration_forward(
-        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: Draw
+        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: RandomTokens
     ) -> None:
-        shape = len(mixture), mixture.shape[1] // CODEC_HOP, TOKENS_PER_FRAME
+        shape = len(mixture), mixture.shape[1] // self.codec.spec.hop, TOKENS_PER_FRAME
         tokens = draw(self.config.codebook_size, shape)
-        self.decode(self._all_latents(mixture, reference, tokens, chunking), mixture, chunking)
+        self.codec.decode(
+            self._all_latents(mixture, reference, tokens, chunking), mixture, chunking
+        )
 
     def _all_latents(
         self, mixture: Tensor, reference: Tensor, tokens: Tensor, chunking: Chunking
@@ -96,18 +72,13 @@ class Network(Model):
             parts.append(x * math.sqrt(dimension) + positions[: x.shape[-2]])
         return torch.cat(parts, -2)
 
-    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking) -> Tensor:
-        """A whole stream's samples, aligned with the mixture. The last hop is not yet final."""
-        mixture = after_silence(mixture)
-        if isinstance(self.codec, EnvelopeCodec):
-            spectrum = self.features.spectrum(mixture)
-            return self.codec(latents, spectrum, chunking.mel_frames)[:, DELAY_SAMPLES:]
-        frames, chunks = chunking.codec_frames, latents.shape[1] // chunking.codec_frames
-        history = {"none": 0, "one": 1, "full": chunks}[self.config.history]
-        samples, loudness = torch.zeros_like(mixture), torch.zeros_like(mixture[:, :1])
-        for chunk in range(chunks):
-            span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + DELAY_SAMPLES)
-            window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
-            piece, loudness = self.codec(window, mixture[:, span], loudness)
-            samples[:, span] += piece
-        return samples[:, DELAY_SAMPLES:]
+    def decode_stages(
+        self, stages: Mapping[str, Tensor], mixture: Tensor, chunking: Chunking | Offline
+    ) -> Tensor:
+        samples, delay = (
+            self.codec.decode(stages["latents"], mixture, chunking),
+            self.codec.spec.delay,
+        )
+        if isinstance(chunking, Offline):
+            return levelled_whole(samples, mixture, chunking.overlap_samples)
+        return F.pad(samples, (delay, -delay))

@@ -30,7 +30,7 @@ class StarSteps(Steps):
 
     def programs(self) -> dict[str, list[str]]:
         """The graphs to run, in order, for a voice, for a first chunk and for each later one."""
-        steps = ["selm_step"] * (self.chunking.codec_frames - 1)
+        steps = ["selm_step"] * (self.model.codec.frames(self.chunking) - 1)
         latents = ["encoder", "selm_prefill", *steps, "arlm"]
         return {
             "enroll": ["enroll"],
@@ -47,7 +47,7 @@ class StarSteps(Steps):
             torch.float32,
             reference=(self.model.config.reference_frames * MEL_HOP,),
             samples=(self.chunking.samples,),
-            uniform=(self.chunking.codec_frames, TOKENS_PER_FRAME),
+            uniform=(self.model.codec.frames(self.chunking), TOKENS_PER_FRAME),
             last_hop=(MEL_HOP,),
             level=(1,),
         )
@@ -77,10 +77,11 @@ class StarSteps(Steps):
         spectrum = self.model.features.spectrum(mixture)
         features, levels = self.model.features(spectrum, state["level"])
         memory = RingPass(self.encoder_ring, state, self.chunking.mel_frames)
+        conditioning = self.model.codec.conditioning
         voice = state["voice"] if self.model.voice_vector else None
         return {
             "context": self.model.encode(features, voice, memory),
-            **({"mixture": mixture} if self.generative else {"spectrum": spectrum}),
+            conditioning: {"mixture": mixture, "spectrum": spectrum}[conditioning],
             **if_active(state, "last_hop", mixture[:, -MEL_HOP:]),
             **if_active(state, "level", levels[:, -1:]),
             **memory.updates,

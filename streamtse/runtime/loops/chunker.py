@@ -68,9 +68,9 @@ class Chunker:
         if output is None or not np.isfinite(output).all():
             logger.warning("A chunk came back lost or not finite. Its stream starts afresh there.")
             output = finite(self._process(True))
-        heard = np.square(self._heard[: -self._delay]).mean()
+        heard = np.square(self._heard[: len(self._chunk)]).mean()
         self.activities.append(min(float(np.square(output).mean() / (heard + SILENT_POWER)), 1.0))
-        self._heard[: self._delay] = self._heard[-self._delay :]
+        self._heard[: self._delay] = self._heard[len(self._chunk) :]
         output = output[self._delay * self._first :][: self._owed]
         self._filled, self._owed, self._first = 0, self._owed - len(output), False
         return output

@@ -6,16 +6,16 @@ from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.audio.samples import Samples, finite
 from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.loops.token_decoder import NO_TOKENS, LauraTokenDecoder
+from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 from streamtse.runtime.scheduler import Scheduler
 
 MOST_FRAMES = 750
 LEAST_PEAK = 1e-30
 
 
-class _UntilTheEnd(LauraTokenDecoder):
+class _UntilTheEnd(TokenDecoder):
     def _steps(self, graph: str, frames: int) -> int:
-        end = self.manifest.config["codebook_size"]
+        end = self.decoding.end_token
         self.workspace.write("may_end", np.array([1]))
         for frame in range(1, frames):
             self.workspace.run([graph])
@@ -36,18 +36,18 @@ def as_published(
     for name, samples in (("mixture", mixture), ("reference", reference)):
         check_published_length(backend, name, len(samples) / SAMPLE_RATE)
     with scheduler.turn():
-        start = LauraTokenDecoder.enroll(backend, reference)
-        speaker = _UntilTheEnd(backend, scheduler, start, seed, top_k)
+        start = TokenDecoder.enroll(backend, reference)
+        decoder = _UntilTheEnd(backend, scheduler, start, seed, top_k)
         most = min(MOST_FRAMES, backend.manifest.sizes["frames"][2])
-        if len(speaker.speak(mixture, NO_TOKENS, most)) == most < MOST_FRAMES:
+        if len(decoder.generate(mixture, NO_TOKENS, most)) == most < MOST_FRAMES:
             raise _too_long("output", backend.manifest.context_seconds)
-        speaker.workspace.run(["codec_segment"])
-    output = finite(speaker.workspace.read("decoded")[0])
+        decoder.workspace.run(["codec_segment"])
+    output = finite(decoder.workspace.read("decoded")[0])
     return output * (np.abs(reference).max() / np.abs(output).max(initial=LEAST_PEAK))
 
 
 def check_published_length(backend: Backend, name: str, seconds: float) -> None:
-    if backend.manifest.config["family"] != "lauratse":
+    if not (decoding := backend.manifest.decoding) or decoding.end_token is None:
         raise SettingError("Only LauraTSE has a published procedure. Leave out --as-published.")
     if seconds > backend.manifest.offline.context_samples / SAMPLE_RATE:
         raise _too_long(name, backend.manifest.context_seconds)

@@ -5,16 +5,16 @@ import numpy as np
 from streamtse.chunking import GRID_SAMPLES
 from streamtse.runtime.audio.dc_offset import OffsetRemover
 from streamtse.runtime.audio.samples import NOTHING, Samples, finite
-from streamtse.runtime.loops.token_decoder import NO_TOKENS, Speaker
+from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 
 SEAM_SAMPLES = 1_280
 
 
 class Segmenter:
-    def __init__(self, speaker: Speaker) -> None:
-        self._speaker, self._tokens = speaker, NO_TOKENS
+    def __init__(self, decoder: TokenDecoder) -> None:
+        self._decoder, self._tokens = decoder, NO_TOKENS
         self.activities: list[float] = []
-        self._offline = speaker.manifest.offline
+        self._offline = decoder.manifest.offline
         self._waiting: list[Samples] = []
         self._count = 0
         self._shared = NOTHING  # what the last segment made of the overlap
@@ -42,14 +42,14 @@ class Segmenter:
         return self._segment(np.concatenate(self._waiting)) if self._count else NOTHING
 
     def _segment(self, samples: Samples) -> Samples:
-        speaker, workspace = self._speaker, self._speaker.workspace
+        decoder, workspace = self._decoder, self._decoder.workspace
         shared, overlap = self._shared, self._offline.overlap_samples
         samples = OffsetRemover()(samples)  # Segments overlap, so each is centred on its own.
         mixture = np.pad(samples, (0, -len(samples) % GRID_SAMPLES))
-        frames = len(mixture) // speaker.hop - len(self._tokens)
+        frames = len(mixture) // decoder.hop - len(self._tokens)
         loudness = np.sqrt(np.square(shared).mean()) if len(shared) else -1
-        with speaker.turn():
-            tokens = speaker.speak(samples, self._tokens, frames)
+        with decoder.turn():
+            tokens = decoder.generate(samples, self._tokens, frames)
             workspace.write("mixture", mixture[None])
             workspace.write("loudness", np.array([[loudness]], np.float32))
             workspace.run(["codec_segment"])
@@ -58,5 +58,5 @@ class Segmenter:
             # Mid-overlap, both segments have the same tokens on either side.
             ramp = np.clip((np.arange(overlap) - overlap / 2) / SEAM_SAMPLES + 0.5, 0, 1)
             output[:overlap] = shared + (output[:overlap] - shared) * np.sin(ramp * np.pi / 2) ** 2
-        self._tokens, self._shared = tokens[-overlap // speaker.hop :], output[-overlap:].copy()
+        self._tokens, self._shared = tokens[-overlap // decoder.hop :], output[-overlap:].copy()
         return output

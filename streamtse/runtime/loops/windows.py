@@ -4,30 +4,30 @@ import numpy as np
 
 from streamtse.errors import NotFiniteError
 from streamtse.runtime.audio.samples import NOTHING, Samples
-from streamtse.runtime.loops.token_decoder import NO_TOKENS, Speaker
+from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 
 
 class WindowLoop:
-    def __init__(self, speaker: Speaker) -> None:
-        self._speaker, self._window, self._tokens = speaker, NOTHING, NO_TOKENS
+    def __init__(self, decoder: TokenDecoder) -> None:
+        self._decoder, self._window, self._tokens = decoder, NOTHING, NO_TOKENS
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
-        speaker, manifest, workspace = (
-            self._speaker,
-            self._speaker.manifest,
-            self._speaker.workspace,
+        decoder, manifest, workspace = (
+            self._decoder,
+            self._decoder.manifest,
+            self._decoder.workspace,
         )
         if first and len(self._window):
-            speaker.restart()
+            decoder.restart()
             self._window, self._tokens = NOTHING, NO_TOKENS
         chunking, delay = manifest.chunking, manifest.delay_samples
         heard = np.concatenate([self._window, chunk])
         self._window = heard[-chunking.context_samples :]
-        earlier = (len(self._window) - len(chunk)) // speaker.hop
-        spoken = self._tokens[len(self._tokens) - earlier :]
-        with speaker.turn():
+        earlier = (len(self._window) - len(chunk)) // decoder.hop
+        prompt = self._tokens[len(self._tokens) - earlier :]
+        with decoder.turn():
             try:
-                self._tokens = speaker.speak(self._window, spoken, chunking.codec_frames)
+                self._tokens = decoder.generate(self._window, prompt, len(chunk) // decoder.hop)
             except NotFiniteError:
                 return None
             workspace.write("mixture", np.pad(heard, (delay, 0))[None, -len(chunk) - delay :])

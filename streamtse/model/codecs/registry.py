@@ -1,0 +1,8 @@
+"""The codecs that a StarTSE config can name. Each is made from that config."""
+
+from typing import Any
+
+from streamtse.model.codecs.envelope import EnvelopeCodec
+from streamtse.model.codecs.funcodec import FunCodec
+
+CODECS: dict[str, Any] = {"seanet": FunCodec, "envelope": EnvelopeCodec}

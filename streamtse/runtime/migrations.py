@@ -1,0 +1,36 @@
+"""Brings the manifests of earlier formats up to date, in memory. Files are never rewritten.
+
+The numbers here describe what those releases wrote, and so must not follow today's constants.
+"""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def migrated(values: Json) -> Json:
+    """Return a manifest's JSON in the present format, without its `format_version`."""
+    values = dict(values)
+    if values.pop("format_version") < 2:
+        values |= _codec_and_decoding(values["config"])
+    return values
+
+
+def _codec_and_decoding(config: Json) -> Json:
+    """Format 1 left these to be inferred from the model's family."""
+    codec: Json = {"sample_rate": 16_000}
+    if config["family"] == "gentse":
+        codec |= {"name": "simcodec", "hop": 320, "delay": 0, "codebooks": 1}
+        codec["codebook_size"] = config["codec"]["size"]
+        decoding: Json = {"stacks": ["semantic", "acoustic"], "then": [], "centred": False}
+        return {
+            "codec": codec,
+            "decoding": decoding | {"encoder_axis": "heard", "encoder_hop": 320},
+        }
+    codec |= {"name": config["codec"], "hop": 640, "delay": 256}
+    codec |= {name: config[name] for name in ("codebooks", "codebook_size")}
+    if config["family"] == "startse":
+        return {"codec": codec, "decoding": None}
+    decoding = {"stacks": ["selm"], "then": ["arlm"], "centred": True}
+    decoding |= {"encoder_axis": "mel_frames", "encoder_hop": 256}
+    return {"codec": codec, "decoding": decoding | {"end_token": config["codebook_size"]}}
