@@ -178,31 +178,24 @@ def test_attenuation_stops_at_its_limit(starter):
 
 
 def poisoned(extractor, name, chunks):
-    """Puts NaN in a buffer before a chunk's graph runs, on these runs."""
+    """Puts NaN in a buffer before the SELM runs, on these runs."""
     runs = iter(range(999))
 
     def observe(graph, workspace, run):
-        if graph in ("selm_prefill", "separator") and next(runs) in chunks:
+        if graph == "selm_prefill" and next(runs) in chunks:
             workspace.write(name, np.full_like(workspace.read(name), np.nan))
         run()
 
     return Extractor.from_backend(ObservedBackend(extractor.backend, observe))
 
 
-@pytest.mark.parametrize("name", ["tail", "speaker.0", "separator.0.band.cell"])
+@pytest.mark.parametrize("name", ["tail", "selm.0.value", "arlm.0.value"])
 def test_nan_from_a_backend_is_never_emitted_and_poisons_no_later_chunk(starter, name):
     expected = starter.extract(BOTH, HER_VOICE)
     output = poisoned(starter, name, [2]).extract(BOTH, HER_VOICE)
     assert len(output) == len(BOTH)
     assert si_sdr(output, WOMAN) > si_sdr(expected, WOMAN) - 1
     afresh = starter.extract(BOTH[2 * CHUNK :], HER_VOICE)
-    np.testing.assert_array_equal(output[2 * CHUNK :], afresh)
-
-
-@pytest.mark.parametrize("name", ["selm.0.value", "arlm.0.value"])
-def test_nan_in_a_kv_cache_starts_the_stream_afresh(tiny, name):
-    output = poisoned(tiny, name, [2]).extract(BOTH, HER_VOICE, top_k=1)
-    afresh = tiny.extract(BOTH[2 * CHUNK :], HER_VOICE, top_k=1)
     np.testing.assert_array_equal(output[2 * CHUNK :], afresh)
 
 

@@ -12,7 +12,6 @@ from streamtse.model import families
 from streamtse.model.checkpoints.files import load_model, save_checkpoint
 from streamtse.model.layers.stack import StackConfig
 from streamtse.runtime.loops.chunk_loop import pad_reference
-from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.corpus import Corpus
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.mixing import Mixer
@@ -55,7 +54,7 @@ def adapt(model, batch=BATCH):
     return families.FAMILIES[model.config.family].adapter(model, batch, CHUNKING)
 
 
-def test_each_term_of_an_envelope_model_falls():
+def test_each_of_the_starters_terms_falls():
     model = tiny_model(
         codec="envelope", voice_vector=True, codec_width=32, mel_unit_db=20.0, refiner_width=2
     )
@@ -67,15 +66,11 @@ def test_each_term_of_an_envelope_model_falls():
     assert [name for name in first if last[name] >= first[name]] == []
 
 
-@pytest.mark.parametrize(
-    ("kind", "terms"),
-    [(SpeakerObjective, ["speaker"]), (ExtractionObjective, ["error_db", "spectrum", "speaker"])],
-)
-def test_each_term_of_the_starters_phases_falls(kind, terms):
-    shares = Shares(**dict.fromkeys(Shares.model_fields, 0.3))
-    batch = Mixer(CORPUS, (-5, 5), shares).batch(0, 4, 2 * CHUNKING.samples, 63)
-    first, last = overfit(kind(load_model("bandsplit-tiny-random"), {}, len(TAPES)), 25, batch)
-    assert [name for name in terms if last[name] >= first[name]] == []
+@torch.no_grad()
+def test_training_and_inference_compute_the_same_transforms():
+    codec, latents = tiny_model(codec="envelope").codec, torch.ones(4, 30, 16)
+    outputs = (codec.train(mode).decode(latents, BATCH.mixture, CHUNKING) for mode in (True, False))
+    torch.testing.assert_close(*outputs, atol=1e-5, rtol=0)
 
 
 def test_deleting_the_target_costs_more_than_leaking_a_stranger():

@@ -24,7 +24,7 @@ REFERENCE = DEMO_RECORDINGS / "woman-reference.ogg"
 
 
 def test_the_weights_are_small_and_of_the_preset():
-    assert STARTER_CHECKPOINT.stat().st_size <= 8e6
+    assert STARTER_CHECKPOINT.stat().st_size <= 6e6
     assert load_model("starter").config == ALL_PRESETS["starter"]
 
 

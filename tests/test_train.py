@@ -30,13 +30,13 @@ def test_every_built_in_recipe_is_valid():
 
 
 def test_the_starter_trains_from_nothing_and_from_its_own_weights():
-    assert train(preset="starter", phase="speaker", output="new", matrix_rate=1e-3).exit_code == 0
+    assert train(preset="starter", steps=1, output="new", matrix_rate=1e-3).exit_code == 0
     assert load_model("new/model.safetensors").config == ALL_PRESETS["starter"]
-    assert train("--start-from", "starter", preset="starter", frozen=["speaker.*"]).exit_code == 0
+    assert train("--start-from", "starter", preset="starter", frozen=["encoder.*"]).exit_code == 0
     before, after = (load_model(name).state_dict() for name in ("starter", "run/model.safetensors"))
-    assert {k.split(".")[0] for k in before if not before[k].equal(after[k])} == {"separator"}
+    assert {k.split(".")[0] for k in before if not before[k].equal(after[k])} >= {"arlm", "codec"}
     for name in before:
-        torch.testing.assert_close(after[name], before[name], atol=0.02, rtol=0)
+        torch.testing.assert_close(after[name], before[name], atol=0.02 * (name[0] != "e"), rtol=0)
     assert log()[-1]["cpu_seconds"] > 0
 
 
@@ -119,7 +119,7 @@ def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
         ({"held_out_speakers": 3}, "Give at least 5"),
         ({"minutes": 1}, "either minutes or steps"),
         ({"phase": "flc"}, "need start_from"),
-        ({"phase": "speaker"}, "no speaker phase"),
+        ({"phase": "kmeans"}, "no kmeans phase"),
         ({"rooms": "rooms"}, "rooms need a share"),
         ({"noise": "nowhere", "tables": "[shares]\nnoisy = 0.5"}, "no folder nowhere"),
         ({"start_from": "starter"}, "does not fit"),

@@ -74,13 +74,13 @@ class Model(nn.Module):
         return next(self.parameters()).device
 
     @property
-    def codec_spec(self) -> CodecSpec | None:
-        """The codec's timing and vocabulary, if the model has a codec."""
-        return None
+    def codec_spec(self) -> CodecSpec:
+        """The codec's timing and vocabulary."""
+        return self.get_submodule("codec").spec  # type: ignore[return-value]
 
     def vocabularies(self) -> dict[str, Tensor]:
         """For each language model, the vectors [books, size, any] whose sum is a frame's input."""
-        return {}
+        raise NotImplementedError
 
     def calibration_forward(
         self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: RandomTokens
@@ -95,10 +95,7 @@ class Model(nn.Module):
         tokens: Mapping[str, Tensor],
         chunking: Chunking | Offline,
     ) -> Expected:
-        """Run audio [1, samples] with no cache, teacher-forced on the tokens that a bundle drew.
-
-        A model with no codec gives its samples here, as the stage `output`.
-        """
+        """Run audio [1, samples] with no cache, teacher-forced on the tokens that a bundle drew."""
         raise NotImplementedError
 
     def decode_stages(

@@ -4,9 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from streamtse.chunking import Chunking, Offline
-from streamtse.model.bandsplit.config import BANDSPLIT_PRESETS, BandSplitConfig
-from streamtse.model.bandsplit.network import BandSplit
-from streamtse.model.bandsplit.steps import BandSplitSteps
 from streamtse.model.base import Config, Model
 from streamtse.model.batch import BatchAdapter
 from streamtse.model.cache.ring import CachedAttention
@@ -39,7 +36,6 @@ FAMILIES = {
     "startse": Family(ModelConfig, StarTSE, StarSteps, PRESETS, StarAdapter),
     "lauratse": Family(LauraConfig, LauraTSE, LauraSteps, LAURATSE_PRESETS, trains_as="startse"),
     "gentse": Family(GenConfig, GenTSE, GenSteps, GENTSE_PRESETS, GenAdapter),
-    "bandsplit": Family(BandSplitConfig, BandSplit, BandSplitSteps, BANDSPLIT_PRESETS),
 }
 ALL_PRESETS = {name: x for family in FAMILIES.values() for name, x in family.presets.items()}
 

@@ -66,7 +66,8 @@ class FilterObjective(Objective):
         latents = model.latents(context, logits.argmax(3), enrolment, chunking)
         with full_precision(batch.mixture):
             filter_logits = model.codec.filter_logits(latents, spectrum)
-            estimate = model.codec.synthesise(latents, spectrum, filter_logits, chunking.mel_frames)
+        estimate = model.codec.synthesise(latents, spectrum, filter_logits, chunking.mel_frames)
+        with full_precision(batch.mixture):
             settled = estimate[:, MEL_HOP:-MEL_HOP], batch.target[:, :-MEL_HOP]
             terms = waveform_terms(*settled, batch.mixture) | {
                 "filter": _ratio_mask_loss(filter_logits, spectrum, target_spectrum),

@@ -19,7 +19,9 @@ from streamtse.train.recipe import Shares
 
 # A voice played at another speed counts as another speaker.
 SPEEDS = (1.0, 0.95, 1.05, 0.9, 1.1, 0.85, 1.15)
-MIN_REFERENCE_SECONDS = 1.0
+MIN_REFERENCE_FRAMES = 63  # one second
+# The length of a cut is rounded up, by this factor at most, to one that is quick to transform.
+ROUNDING = 1.02
 # A reference from another day has another microphone's colour, and a slightly different pitch.
 VOICE_RIPPLE_DB, REFERENCE_RIPPLE_DB, MAX_DRIFT = 2.0, 4.0, 0.04
 FAINT_DB = (8.0, 22.0)
@@ -40,8 +42,8 @@ class Turn(NamedTuple):
 
 def tape_needed(crop_seconds: float) -> int:
     """Samples that a speaker needs for a crop and a reference that do not overlap."""
-    fastest = max(SPEEDS) * (1 + MAX_DRIFT)
-    return math.ceil((crop_seconds + MIN_REFERENCE_SECONDS) * fastest * SAMPLE_RATE)
+    fastest = max(SPEEDS) * (1 + MAX_DRIFT) * ROUNDING
+    return math.ceil((crop_seconds * SAMPLE_RATE + MIN_REFERENCE_FRAMES * MEL_HOP) * fastest)
 
 
 def _gain(decibels: float) -> np.float32:
@@ -186,15 +188,14 @@ class Mixer:
                 ripple_db = REFERENCE_RIPPLE_DB
         if channel.noise_db is not None:  # nobody enrols at 0 dB
             channel = replace(channel, noise_db=min(channel.noise_db, -8.0))
-        # The margin covers the rounding of a cut's length up to a fast one.
-        speed = SPEEDS[turn.speed] * (1.02 if self._augment else 1)
+        speed = SPEEDS[turn.speed] * (ROUNDING if self._augment else 1)
         spare = self.corpus.lengths[turn.speaker] - math.ceil(samples * speed)
         frames = most_frames
         if random.random() < self._shares.short_reference:
-            frames = round(random.uniform(MIN_REFERENCE_SECONDS * SAMPLE_RATE / MEL_HOP, frames))
+            frames = round(random.uniform(MIN_REFERENCE_FRAMES, frames))
         frames = min(frames, most_frames, int(spare / (speed * drift) / MEL_HOP))
-        if self._augment:
-            frames = fft.prev_fast_len(frames)
+        if self._augment:  # a transform of an awkward length is slow
+            frames = max(fft.prev_fast_len(frames), min(frames, MIN_REFERENCE_FRAMES))
         count = frames * MEL_HOP
         before = math.ceil(count * speed * drift)
         turn = turn._replace(start=turn.start - int(random.integers(before, spare + 1)))

@@ -57,7 +57,7 @@ class Recipe(_Table):
     model: dict[str, Any] = {}
     start_from: str | None = None
     pretrained: Pretrained = Pretrained()
-    phase: Literal["speaker", "kmeans", "teacher", "flc", "dpo"] = "teacher"
+    phase: Literal["kmeans", "teacher", "flc", "dpo"] = "teacher"
     frozen: list[str] = []
     minutes: PositiveFloat | None = None
     steps: PositiveInt | None = None

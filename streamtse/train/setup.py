@@ -13,7 +13,6 @@ from streamtse.errors import SettingError
 from streamtse.evaluation.metrics import mos_scorer
 from streamtse.model.checkpoints.files import load_model, random_model
 from streamtse.model.families import ALL_PRESETS, FAMILIES
-from streamtse.train.bandsplit_objectives import ExtractionObjective, SpeakerObjective
 from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.objective import Objective
@@ -27,11 +26,8 @@ from streamtse.train.token_objectives import (
 
 # What a warm start may lack or leave behind: a new refiner, and LauraTSE's start marker.
 OPTIONAL_WEIGHTS = r"codec\.refiner\..*|start"
-# Most first and last layers are not of the kind that Muon suits. The speaker encoder's gain a lot.
-MUON_WEIGHTS = (
-    r".*\.(layers\..*|refiner\.(early|down|up|late)|speaker\.\w+|separator\.(input|head\.expand))"
-    r"\.weight(_[ih]h_l0)?"
-)
+# The first and last layers are not of the kind that Muon suits.
+MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
 
 
 def first_model(recipe: Recipe) -> Any:
@@ -89,8 +85,6 @@ def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
     """Wrap a model in the objective of the recipe's phase, and freeze what the recipe names."""
     name, weights = model.config.objectives[recipe.phase], recipe.loss_weights
     makers: dict[str, Callable[[], Objective]] = {
-        "speaker": lambda: SpeakerObjective(model, weights, speakers),
-        "extraction": lambda: ExtractionObjective(model, weights, speakers),
         "filter": lambda: FilterObjective(model, weights, speakers),
         "kmeans": lambda: Clustering(model, weights),
         "teacher": lambda: TeacherForcing(model, weights),

@@ -76,7 +76,9 @@ class Refiner(nn.Module):
         return torch.stack(features, 1).contiguous(memory_format=torch.channels_last)
 
     def _network(self, features: Tensor, latents: Tensor) -> Tensor:
-        fine = (self.input(features) + self.place).relu()
+        fine = self.input(features)
+        # In the layers' own type, or mixed precision would cast to and fro at each of them.
+        fine = (fine + self.place.to(fine.dtype)).relu()
         fine = fine + self.early(fine).relu()
         spread = self.spread(latents).unflatten(2, (-1, LATENT_CHANNELS)).permute(0, 3, 1, 2)
         coarse = self.down(fine) + self.from_latents(spread)

@@ -16,7 +16,6 @@ from streamtse.model.layers.codebooks import Codebooks
 from streamtse.model.layers.features import MEL_BANDS, Features
 from streamtse.model.layers.stack import Stack, sinusoids
 from streamtse.model.startse.config import TOKENS_PER_FRAME, ModelConfig
-from streamtse.specs import CodecSpec
 
 
 class Network(Model):
@@ -35,10 +34,6 @@ class Network(Model):
         self.selm = Stack(config.selm, dimension, classes, relu=True)
         self.arlm = Stack(config.arlm, dimension, dimension)
         self.codec: Codec = CODECS[config.codec](config)
-
-    @property
-    def codec_spec(self) -> CodecSpec:
-        return self.codec.spec
 
     def vocabularies(self) -> dict[str, Tensor]:
         return {"selm": self.codebooks.entries[:TOKENS_PER_FRAME]}
