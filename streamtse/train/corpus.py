@@ -30,7 +30,7 @@ Recordings = dict[str, list[Path]]  # by speaker
 
 
 def find_recordings(speech: Path) -> Recordings:
-    """From a folder with a subfolder for each speaker, or from Libri2Mix's metadata."""
+    """List each speaker's files, from a folder of speakers' folders or a Libri2Mix list."""
     if speech.is_file():
         speakers = librimix.by_speaker(speech, read_table(speech, librimix.COLUMNS))
         return {name: sorted(speakers[name].values()) for name in sorted(speakers)}
@@ -42,7 +42,7 @@ def find_recordings(speech: Path) -> Recordings:
 
 
 def fingerprint(recordings: Recordings) -> str:
-    """The same wherever the speech is moved to."""
+    """Hash the recordings' names and sizes, which stay the same if the speech is moved."""
     listing = {name: [(x.name, x.stat().st_size) for x in xs] for name, xs in recordings.items()}
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
@@ -59,6 +59,7 @@ def _levelled(path: Path) -> Array:
 
 
 def write_tapes(recordings: Recordings, folder: Path) -> None:
+    """Decode each speaker's recordings and store them end to end, as that speaker's tape."""
     with staged(folder) as draft, ThreadPoolExecutor() as pool:
         draft.mkdir()
         with (draft / TAPES).open("wb") as file:
@@ -70,6 +71,7 @@ def write_tapes(recordings: Recordings, folder: Path) -> None:
 
 
 def read_tapes(folder: Path) -> dict[str, Array]:
+    """Map each speaker's tape into memory, without reading it."""
     lengths = json.loads((folder / INDEX).read_bytes())
     if not any(lengths.values()):
         return {}

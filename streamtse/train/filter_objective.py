@@ -19,7 +19,7 @@ from streamtse.train.waveform_losses import WAVEFORM_WEIGHTS, waveform_terms
 
 
 class FilterObjective(Objective):
-    """The model with a speaker classifier that only training uses."""
+    """Recovers the target's waveform, while a speaker classifier teaches the voice vector."""
 
     WEIGHTS: ClassVar = WAVEFORM_WEIGHTS | {"filter": 10.0, "tokens": 0.5, "speaker": 1.0}
     criterion = "distortion"
@@ -79,7 +79,7 @@ class FilterObjective(Objective):
 
 
 def _uncached(x: Tensor) -> torch.autocast:
-    """Autocast would reuse weights that it narrowed with no gradients, and they would get none."""
+    """Autocast would reuse weights that it cast with no gradients, and they would get none."""
     kind = x.device.type
     return torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)
 

@@ -40,6 +40,8 @@ SET_UP_TIME = timedelta(hours=6)  # that the others wait while the first process
 
 
 class Trainer:
+    """Sets up a run in its folder, or resumes the one that is there."""
+
     def __init__(self, recipe: Recipe, speech: Path, folder: Path, say: Callable[[str], None]):
         self._recipe, self._accelerator = recipe, _accelerator(recipe, folder)
         accelerator, main = self._accelerator, self._accelerator.is_main_process
@@ -79,6 +81,7 @@ class Trainer:
         self._batches = training_batches(self._mixer, recipe, self._progress.step, accelerator)
 
     def run(self) -> None:
+        """Train to the recipe's length, saving along the way."""
         accelerator, progress = self._accelerator, self._progress
         _keep_freed_memory()
         self._say(
@@ -157,7 +160,7 @@ class Trainer:
         if not np.isfinite(held_out["loss"]):
             raise SettingError(
                 f"Training diverged by step {self._progress.step}; the last save is untouched. "
-                "Start again with lower rates, or with a wider precision."
+                "Start again with lower rates, or with a higher precision."
             )
         self._draw("held_out", held_out)
         if held_out[objective.criterion] < self._progress.best:

@@ -41,7 +41,7 @@ class Turn(NamedTuple):
 
 
 def tape_needed(crop_seconds: float) -> int:
-    """Samples that a speaker needs for a crop and a reference that do not overlap."""
+    """Count the samples that a speaker needs for a crop and a reference that do not overlap."""
     fastest = max(SPEEDS) * (1 + MAX_DRIFT) * ROUNDING
     return math.ceil((crop_seconds * SAMPLE_RATE + MIN_REFERENCE_FRAMES * MEL_HOP) * fastest)
 
@@ -69,7 +69,7 @@ class Mixer:
         self._surroundings = surroundings or Surroundings()
 
     def batch(self, seed: int, size: int, samples: int, reference_frames: int) -> Batch:
-        """It depends on nothing but its arguments, so a resumed run sees what it would have."""
+        """Mix `size` examples. The same arguments give the same batch, as resuming needs."""
         random = np.random.default_rng(seed)
         rows = [x for _ in range(size // 2) for x in self._scene(random, samples, reference_frames)]
         return Batch(*(torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True)))

@@ -16,7 +16,7 @@ UPDATE_RMS = 0.2
 
 
 def has_native_bf16(on_gpu: bool) -> bool:
-    """Where bfloat16 is only emulated, it is slower than FP32."""
+    """Say whether the hardware computes in bfloat16. Emulated, it is slower than FP32."""
     if on_gpu:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -42,6 +42,7 @@ class MuonAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """Update the Muon groups, and then the others."""
         for group in self.param_groups:
             if group["muon"]:
                 self._orthogonal_step(group["params"], group["lr"], group["weight_decay"])

@@ -13,6 +13,8 @@ from streamtse.train.corpus import Corpus
 
 
 class Objective(nn.Module):
+    """A model with the loss that trains it, and any weights that only training needs."""
+
     WEIGHTS: ClassVar[dict[str, float]]  # of the terms that make up the loss
     criterion = "loss"  # the held-out term that picks the checkpoint
 
@@ -29,6 +31,7 @@ class Objective(nn.Module):
         """Fit what is not learnt by gradients, before a run's first step."""
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
+        """Return the loss's terms for a batch, and any other figures for the log."""
         raise NotImplementedError
 
     def forward(self, batch: Batch, chunking: Chunking) -> tuple[Tensor, Terms]:

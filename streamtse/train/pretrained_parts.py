@@ -13,7 +13,7 @@ from streamtse.train.recipe import Pretrained
 
 
 def with_pretrained_parts(config: GenConfig, names: Pretrained, seed: int) -> Any:
-    """The front ends bring their own sizes. The codec must have the config's."""
+    """Make a GenTSE whose frozen parts have the named weights, and their sizes."""
     shapes: dict[str, Any] = {}
     states = {}
     if names.codec:

@@ -38,6 +38,8 @@ class Shares(_Table):
 
 
 class Preference(_Table):
+    """The settings of direct preference optimisation (DPO)."""
+
     scorer: str = "dnsmos"
     beta: PositiveFloat = 0.1
     candidates: int = Field(default=32, ge=2)
@@ -53,6 +55,8 @@ class Pretrained(_Table):
 
 
 class Recipe(_Table):
+    """All the settings of a training run."""
+
     preset: str | None = None
     model: dict[str, Any] = {}
     start_from: str | None = None
@@ -114,15 +118,18 @@ class Recipe(_Table):
         return chunk_ms, 2 * max(pairs, 1), samples, frames_covering(round(reference * SAMPLE_RATE))
 
     def progress(self, step: int, seconds: float) -> float:
+        """The share of the run that is done, by steps or by time."""
         return step / self.steps if self.steps else seconds / (60 * (self.minutes or math.inf))
 
     @property
     def has_trained_codec(self) -> bool:
+        """Whether the run starts with a codec that has learnt something."""
         trained = self.start_from and not self.start_from.endswith("-random")
         return bool(trained or self.pretrained.codec)
 
     @property
     def longest_crop_seconds(self) -> float:
+        """The most audio that one example's mixture can need."""
         return max(*self.crops_seconds, max(self.chunks_ms) / 1000)
 
 

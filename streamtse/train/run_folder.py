@@ -19,6 +19,8 @@ from streamtse.train.recipe import Recipe
 
 @dataclasses.dataclass
 class Progress:
+    """How far a run has come, and its best held-out score."""
+
     step: int = 0
     seconds: float = 0.0
     cpu_seconds: float = 0.0  # of all threads and processes, so a busy machine adds nothing
@@ -26,7 +28,7 @@ class Progress:
 
 
 class RunFolder:
-    """Every process reads it, and one writes."""
+    """A run's saved state, checkpoint and log. Every process reads them, and one writes."""
 
     def __init__(self, path: Path, recipe: Recipe, speech_hash: str, writes: bool) -> None:
         self._path, self._writes = path, writes
@@ -69,6 +71,7 @@ class RunFolder:
         return state
 
     def resume(self, parts: dict[str, Any]) -> Progress:
+        """Load the last save into `parts`, if there is one, and return its progress."""
         if not self._state.exists():
             return Progress()
         state = self._read()
@@ -77,13 +80,14 @@ class RunFolder:
         return Progress(**state["progress"])
 
     def save_model(self, model: Any) -> None:
+        """Replace the run's checkpoint with this model."""
         if self._writes:
             # The starter ships, and its weights are small enough to lose nothing in FP16.
             small = not model.config.generative
             save_checkpoint(model, self.checkpoint, torch.float16 if small else torch.float32)
 
     def save(self, parts: dict[str, Any], progress: Progress, scores: dict[str, float]) -> str:
-        """Return the log's new line."""
+        """Save all that resuming needs, and return the log's new line."""
         facts = {k: x for k, x in dataclasses.asdict(progress).items() if k != "best"} | scores
         line = json.dumps({name: round(x, 3) for name, x in facts.items()})
         if self._writes:

@@ -31,6 +31,7 @@ MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
 
 
 def first_model(recipe: Recipe) -> Any:
+    """Make the recipe's model, with the weights of `start_from` if it names any."""
     if recipe.preset and recipe.preset not in ALL_PRESETS:
         raise SettingError(f"There is no preset {recipe.preset}. Choose {', '.join(ALL_PRESETS)}.")
     source = load_model(recipe.start_from) if recipe.start_from else None
@@ -107,6 +108,7 @@ def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
 
 
 def optimiser_for(recipe: Recipe, objective: Objective) -> torch.optim.Optimizer:
+    """Group the weights by learning rate, and by whether Muon or AdamW updates them."""
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for name, x in objective.named_parameters():
         factors = recipe.rate_factors.items()

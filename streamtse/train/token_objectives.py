@@ -46,6 +46,8 @@ class Clustering(Objective):
 
 
 class TeacherForcing(Objective):
+    """Predicts each frame's true tokens from the true tokens before it."""
+
     WEIGHTS: ClassVar = {"nll": 1.0, "regression": 1.0}
 
     def __init__(self, model: Any, weights: Mapping[str, float]) -> None:

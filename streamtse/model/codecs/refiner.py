@@ -31,6 +31,8 @@ def _neighbours(x: Tensor) -> list[Tensor]:
 
 
 class Refiner(nn.Module):
+    """Corrects the envelope codec's filter below 4 kHz, with complex weights on each bin."""
+
     def __init__(self, width: int, dimension: int) -> None:
         super().__init__()
         self.input = nn.Conv2d(INPUTS, width, (3, 4), (1, 2), 1)

@@ -14,6 +14,8 @@ from streamtse.model.startse.network import Enrolment, StarTSE
 
 
 class StarAdapter(BatchAdapter):
+    """The true tokens are the first two codebooks of the clean target's encoding."""
+
     FROZEN, LAST_STACK = ("codec",), "selm"
 
     def __init__(self, model: StarTSE, batch: Batch, chunking: Chunking) -> None:

@@ -66,6 +66,7 @@ class ModelConfig(Config):
 
     @property
     def prefix_frames(self) -> int:
+        """The mel frames at the end of the reference that the language models attend to."""
         return min(frames_covering(round(self.prefix_seconds * SAMPLE_RATE)), self.reference_frames)
 
     def chunking(

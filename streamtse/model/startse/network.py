@@ -23,12 +23,16 @@ SELM_PADDING = 1
 
 
 class Enrolment(NamedTuple):
+    """What is kept of a reference: each language model's KV prefix, and the speaker embedding."""
+
     selm: Prefix
     arlm: Prefix
     voice: Tensor | None  # the pooled voice vector, [slots, dimension]
 
 
 class Outputs(NamedTuple):
+    """The result of each stage of the whole-sequence forward."""
+
     enrolment: Enrolment
     context: Tensor  # [slots, mel frames, dimension]
     logits: Tensor  # [slots, codec frames, 2, codebook_size]
@@ -47,20 +51,25 @@ class VoiceVector(nn.Module):
         self.scale_shift = nn.Linear(dimension, 2 * dimension)
 
     def pool(self, encoded: Tensor, present: Tensor) -> Tensor:
+        """Pool frames [slots, frames, dimension], where `present`, into [slots, dimension]."""
         weights = torch.where(present[:, :, None], self.weight(encoded), -1e4).softmax(1)
         return self.norm(self.output((F.silu(self.frame(encoded)) * weights).sum(1)))
 
     def forward(self, encoded: Tensor, voice: Tensor) -> Tensor:
+        """Scale and shift frames [slots, frames, dimension] by a voice [slots, dimension]."""
         scale, shift = self.scale_shift(voice)[:, None].chunk(2, 2)
         return encoded * (1 + scale) + shift
 
 
 class StarTSE(Network):
+    """The streaming model. Each chunk attends to the reference and to a window of earlier chunks."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.voice_vector = VoiceVector(config.dimension) if config.voice_vector else None
 
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
+        """For each stack, how many positions a chunk takes and which of them attend to which."""
         prefix, blocks = self.config.prefix_frames + 1, chunking.blocks
         frames = chunking.mel_frames + self.codec.frames(chunking)
         refined = self.codec.frames(chunking) if self.config.arlm_input == "reference" else frames
@@ -70,7 +79,7 @@ class StarTSE(Network):
             "arlm": Layout(refined, blocks, prefix, causal=False),
         }
 
-    # Pieces that the whole-sequence forward and the cached steps have in common.
+    # What the whole-sequence forward and the cached steps have in common.
 
     def enroll(self, features: Tensor, frames: Tensor) -> Enrolment:
         """Read references whose last `frames` [slots] frames are real and the rest padding."""
@@ -82,14 +91,14 @@ class StarTSE(Network):
 
         kept = encoded[:, -self.config.prefix_frames :]
         x = marked(kept, self.separator)
-        places, dimension = x.shape[1:]
-        length = (frames + 1).clamp(max=places)
-        empty = (places - length)[:, None]
-        position = (torch.arange(places, device=x.device) - empty).clamp(min=0)
-        absolute = F.embedding(position, sinusoids(range(places), dimension, x.device))
+        positions, dimension = x.shape[1:]
+        length = (frames + 1).clamp(max=positions)
+        empty = (positions - length)[:, None]
+        position = (torch.arange(positions, device=x.device) - empty).clamp(min=0)
+        absolute = F.embedding(position, sinusoids(range(positions), dimension, x.device))
 
         def prefix(stack: Stack, x: Tensor, causal: bool) -> Prefix:
-            memory = WholeSequence(Layout(places, causal=causal), x, padding=empty)
+            memory = WholeSequence(Layout(positions, causal=causal), x, padding=empty)
             stack(x, memory, LAST)
             return Prefix(memory.layers, length)
 
@@ -100,16 +109,17 @@ class StarTSE(Network):
         )
 
     def encode(self, features: Tensor, voice: Tensor | None, memory: Memory) -> Tensor:
+        """Encode log-mel frames [slots, frames, MEL_BANDS] as [slots, frames, dimension]."""
         encoded = self.encoder(features, memory)
         return self.voice_vector(encoded, voice) if self.voice_vector else encoded
 
     def selm_prompt(self, last_tokens: Tensor, context: Tensor) -> Tensor:
-        """What opens a SELM block: [previous chunk's last frame, C(t), task]."""
+        """Build SELM's prefill for a chunk: the last frame of tokens, the encoded chunk, a marker."""
         task = self.task.expand(*context.shape[:-2], 1, -1)
         return torch.cat([self.codebooks(last_tokens), context, task], -2)
 
     def arlm_chunk(self, context: Tensor, tokens: Tensor) -> Tensor:
-        """A chunk's block. Its latents are read at the codec's `latent_positions`."""
+        """Build the ARLM's input for a chunk, from its encoded frames and its tokens."""
         block = self.arlm_block(context, tokens)
         return (
             block[..., -tokens.shape[-2] :, :] if self.config.arlm_input == "reference" else block
@@ -118,13 +128,14 @@ class StarTSE(Network):
     # The whole-sequence forward, stage by stage.
 
     def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
+        """Encode a whole mixture's log-mel frames, masked as a stream would see them."""
         memory = WholeSequence(self.layouts(chunking)["encoder"], features)
         return self.encode(features, enrolment.voice, memory)
 
     def logits(
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
     ) -> Tensor:
-        """Each frame's logits, given the frames of `tokens` before it."""
+        """Give SELM's logits [slots, frames, 2, size], each from the `tokens` before its frame."""
         previous = F.pad(tokens, (0, 0, 1, -1)).unflatten(1, (-1, self.codec.frames(chunking)))
         context = context.unflatten(1, (-1, chunking.mel_frames))
         prompt = self.selm_prompt(previous[:, :, :1], context)
@@ -136,6 +147,7 @@ class StarTSE(Network):
     def latents(
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking
     ) -> Tensor:
+        """Give the ARLM's latents [slots, frames, dimension], which the codec decodes."""
         context = context.unflatten(1, (-1, chunking.mel_frames))
         tokens = tokens.unflatten(1, (-1, self.codec.frames(chunking)))
         if self.config.arlm_input == "sequential":
@@ -158,6 +170,7 @@ class StarTSE(Network):
         return torch.cat(latents, 1)
 
     def log_mel(self, samples: Tensor) -> Tensor:
+        """Turn samples [slots, samples] into features [slots, frames, MEL_BANDS]."""
         return self.features(self.features.spectrum(after_silence(samples)))[0]
 
     def forward(

@@ -19,6 +19,8 @@ from streamtse.model.startse.config import TOKENS_PER_FRAME, ModelConfig
 
 
 class Network(Model):
+    """The Conformer encoder, the two language models (SELM and ARLM) and the codec."""
+
     config: ModelConfig
 
     def __init__(self, config: ModelConfig) -> None:
@@ -53,6 +55,7 @@ class Network(Model):
         raise NotImplementedError
 
     def token_logits(self, selm_output: Tensor, with_end: bool = False) -> Tensor:
+        """Split SELM's output [..., classes] into logits [..., 2, codebook_size (+ the end token)]."""
         logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))
         return logits if with_end else logits[..., :-1]
 

@@ -16,6 +16,8 @@ from streamtse.model.steps import State, Steps, at_frame
 
 
 class StarSteps(Steps):
+    """Each method that takes a `state` is exported as the graph of its name."""
+
     model: StarTSE
     chunking: Chunking
 
@@ -66,13 +68,14 @@ class StarSteps(Steps):
         return state
 
     def enroll(self, state: State) -> Tensors:
-        """What a stream starts with. A cache's entry is its leading corner: the prefix."""
+        """Turn a reference into a stream's first state. For a KV cache, that is its prefix."""
         features = self.model.log_mel(state["reference"])
         selm, arlm, voice = self.model.enroll(features, state["reference_frames"])
         start = self.selm_ring.pack(selm.layers) | self.arlm_ring.pack(arlm.layers)
         return start | {"prefix_length": selm.length} | ({} if voice is None else {"voice": voice})
 
     def encoder(self, state: State) -> Tensors:
+        """Encode a chunk's samples as `context`, and keep what the codec needs of them."""
         mixture = torch.cat([state["last_hop"], state["samples"]], 1)
         spectrum = self.model.features.spectrum(mixture)
         features, levels = self.model.features(spectrum, state["level"])
@@ -88,12 +91,14 @@ class StarSteps(Steps):
         }
 
     def selm_prefill(self, state: State) -> Tensors:
+        """Read the encoded chunk into SELM's KV cache, and draw the first frame's tokens."""
         prompt = self.model.selm_prompt(state["last_tokens"], state["context"])
         frame = state["position"] - state["position"]  # a constant could not be a graph output
         tokens = torch.zeros_like(state["uniform"], dtype=torch.int64)
         return self._next_frame(state, prompt, 0, frame, tokens)
 
     def selm_step(self, state: State) -> Tensors:
+        """Read the last frame's tokens, and draw the next frame's."""
         frame, tokens = state["frame"], state["tokens"]
         previous = self.model.codebooks(at_frame(tokens, frame - 1))
         return self._next_frame(
@@ -108,6 +113,7 @@ class StarSteps(Steps):
         return {"logits": logits, **self._draw(state, logits, frame, tokens), **memory.updates}
 
     def arlm(self, state: State) -> Tensors:
+        """Turn the encoded chunk and its tokens into latents, and move on to the next chunk."""
         block = self.model.arlm_chunk(state["context"], state["tokens"])
         memory = RingPass(self.arlm_ring, state, block.shape[1])
         latents = self.model.arlm(block, memory, self.model.codec.latent_positions(self.chunking))
