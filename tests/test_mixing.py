@@ -35,7 +35,7 @@ def band_db(rows, low, high):
     return 10 * power[:, (low <= hertz) & (hertz < high)].mean(1).log10()
 
 
-@given(st.integers(0, 2**32 - 1), st.floats(0, 1), st.sampled_from([0.08, 0.8, 1.6]))
+@given(st.integers(0, 2**32 - 1), st.floats(0, 1), st.sampled_from([0.08, 0.8, 1.2]))
 def test_any_shares_give_finite_examples_that_depend_only_on_the_seed(seed, share, crop):
     shortest = {name: x[: tape_needed(crop)] for name, x in TAPES.items()}
     mixer = Mixer(
@@ -45,7 +45,7 @@ def test_any_shares_give_finite_examples_that_depend_only_on_the_seed(seed, shar
     torch.testing.assert_close(first, again, atol=0, rtol=0)
     assert all(x.isfinite().all() for x in first)
     assert first.mixture.dtype == first.reference.dtype == torch.float32
-    assert first.reference_frames.min() >= 60
+    assert first.reference_frames.min() >= 63
 
 
 def test_a_reference_never_overlaps_its_target():
