@@ -103,7 +103,7 @@ def _write_graphs(
     if manifest.slots > 1 and unfused_step and not target.gpu:
         batched["selm_step"] = "selm_step_batch"
         any_slots = {
-            name: dataclasses.replace(spec, stretch=DynamicAxis(0, "slots"))
+            name: dataclasses.replace(spec, dynamic_axis=DynamicAxis(0, "slots"))
             for name, spec in one_slot.items()
         }
         writer.write("selm_step", batched["selm_step"], any_slots, {"slots": CPU_SLOTS})
@@ -120,9 +120,10 @@ def _write_graphs(
         precision=target.precision,
         opset=target.opset,
         max_streams=target.max_streams,
+        fixed_batch=target.gpu is not None,
         batched=batched,
         fused=fused,
-        wider_layers=plan.wider_layers(),
+        higher_precision_layers=plan.wider_layers(),
         kernels=kernels,
     ).write(folder)
 

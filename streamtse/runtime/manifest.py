@@ -3,20 +3,20 @@
 import dataclasses
 import hashlib
 import json
-import math
 import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
-import numpy as np
 
-from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, DynamicAxis, Offline, frames_covering
+from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, frames_covering
 from streamtse.errors import BundleError, SettingError
 from streamtse.io.files import sha256
+from streamtse.kernels.cpu import FUSED_LAYOUT
+from streamtse.runtime.kernel_specs import Fused, KernelStep
 from streamtse.runtime.migrations import migrated
+from streamtse.runtime.tensor_spec import TensorSpec
 from streamtse.specs import CodecSpec, DecodingSpec
 
 FORMAT_VERSION = 2
@@ -28,21 +28,11 @@ MOST_STREAMS = 16_384
 BUNDLE_KEYS = {"format_version", "weights_sha256", "tensors", "graphs", "files", "sha256"}
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    shape: list[int]  # at its largest
-    dtype: str
-    stretch: DynamicAxis | None = None
+class FileSpec(TypedDict):
+    """The size and hash that one of a bundle's files was written with."""
 
-    def shape_at(self, sizes: Mapping[str, Any]) -> list[int]:
-        if not self.stretch:
-            return self.shape
-        axis, size, scale, extra = self.stretch
-        return [*self.shape[:axis], sizes[size] * scale + extra, *self.shape[axis + 1 :]]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+    bytes: int
+    sha256: str
 
 
 @dataclass(frozen=True)
@@ -68,41 +58,10 @@ class EngineBuild:
 
 
 @dataclass(frozen=True)
-class KernelLaunch:
-    cubin: str
-    blocks: list[int]
-    arguments: list[str]  # names of buffers, constants and scratch
-
-
-@dataclass(frozen=True)
-class KernelStep:
-    """Kernels that can stand in for a graph."""
-
-    graph: str
-    sources: dict[str, dict[str, Any]]  # cubin -> function, pointer types, sizes and warps
-    launches: list[KernelLaunch]
-    scratch: dict[str, TensorSpec]
-    # cubin -> its parameter count and shared memory. Empty until they are compiled.
-    compiled: dict[str, dict[str, int]] = field(default_factory=dict)
-    # The card on which they matched PyTorch and beat the engine. They are used on no other.
-    chosen_on: str | None = None
-
-
-@dataclass(frozen=True)
-class Fused:
-    """What the CPU's fused kernels run, and where their weights are in FUSED_WEIGHTS."""
-
-    pieces: dict[str, list[dict[str, Any]]]  # graph -> the ONNX graphs and kernels that make it up
-    stacks: dict[str, dict[str, Any]]
-    convolutions: list[dict[str, int]]  # of the codec's decoder
-    lstm: list[int]
-
-
-@dataclass(frozen=True)
 class Manifest:
     model: str
     weights_sha256: str
-    config: dict[str, Any]
+    config: dict[str, Any]  # the model's own config, whose fields depend on its family
     chunk_ms: int | None  # None for an offline bundle
     context_seconds: float
     delay_samples: int
@@ -120,17 +79,19 @@ class Manifest:
     untrained: bool = False
     max_streams: int | None = None
     slots: int = 1  # streams that share a workspace, and so can run as one batch
-    # A GPU's graphs take all slots. The CPU's take one, and these twins take any adjacent few.
+    # Whether each graph's batch axis is fixed at `slots`. If not, a graph takes one slot.
+    fixed_batch: bool = False
+    # Graph that takes one slot -> a variant of it that takes any range of slots.
     batched: dict[str, str] = field(default_factory=dict)
     opset: int = 24
     backend: str = "onnx"
     gpu: str | None = None  # the architecture that the graphs were lowered for, such as sm89
-    # Layers that calibration kept wider than `precision`, and what they are.
-    wider_layers: dict[str, str] = field(default_factory=dict)
+    # Layer -> its precision, for the layers that calibration kept above `precision`.
+    higher_precision_layers: dict[str, str] = field(default_factory=dict)
     engines: EngineBuild | None = None
     kernels: KernelStep | None = None
     fused: Fused | None = None
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    files: dict[str, FileSpec] = field(default_factory=dict)
 
     @property
     def chunking(self) -> Chunking:
@@ -179,10 +140,10 @@ class Manifest:
         """Save the manifest with the hashes of the other files in `folder`."""
         paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
         files = {
-            path.name: {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in paths
+            path.name: FileSpec(bytes=path.stat().st_size, sha256=sha256(path)) for path in paths
         }
         manifest = dataclasses.replace(self, files=files)
-        values = {"format_version": FORMAT_VERSION} | dataclasses.asdict(manifest)
+        values = {"format_version": FORMAT_VERSION} | msgspec.to_builtins(manifest)
         (folder / MANIFEST).write_text(json.dumps(values | {"sha256": _digest(values)}, indent=1))
         return manifest
 
@@ -241,24 +202,11 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
         if values.pop("sha256") != _digest(values):
             raise _damaged(folder, f"{MANIFEST} has been changed")
         values = migrated(values)
-        values["codec"] = values["codec"] and CodecSpec(**values["codec"])
-        values["decoding"] = values["decoding"] and msgspec.convert(
-            values["decoding"], DecodingSpec
-        )
-        values["tensors"] = {
-            name: TensorSpec(v["shape"], v["dtype"], v["stretch"] and DynamicAxis(*v["stretch"]))
-            for name, v in values["tensors"].items()
-        }
-        values["graphs"] = {name: GraphSpec(**v) for name, v in values["graphs"].items()}
-        if values["engines"]:
-            values["engines"] = EngineBuild(**values["engines"])
-        if values["fused"]:
-            values["fused"] = Fused(**values["fused"])
-        if kernels := values["kernels"]:
-            kernels["launches"] = [KernelLaunch(**v) for v in kernels["launches"]]
-            kernels["scratch"] = {name: TensorSpec(**v) for name, v in kernels["scratch"].items()}
-            values["kernels"] = KernelStep(**kernels)
-        manifest = Manifest(**values)
+        if values["fused"]:  # before the types, as another layout may have other fields
+            _check_fused_layout(folder, values["fused"]["layout"])
+        manifest = msgspec.convert(values, Manifest)
+    except msgspec.ValidationError as error:
+        raise _damaged(folder, f"{MANIFEST} cannot be read ({error})") from error
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read") from error
     for name, expected in manifest.files.items():
@@ -268,7 +216,17 @@ def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
     return manifest
 
 
-def _fault(path: Path, expected: dict[str, Any]) -> str | None:
+def _check_fused_layout(folder: Path, layout: int) -> None:
+    """The kernels read through raw pointers, so another layout would give noise or a crash."""
+    if layout != FUSED_LAYOUT:
+        cure = "Upgrade streamtse or rerun" if layout > FUSED_LAYOUT else "Rerun"
+        raise BundleError(
+            f"{folder / FUSED_WEIGHTS} has layout {layout}, but this release's kernels read "
+            f"layout {FUSED_LAYOUT}. {cure} `export-engines`."
+        )
+
+
+def _fault(path: Path, expected: FileSpec) -> str | None:
     if not path.is_file():
         return "is missing"
     if path.stat().st_size != expected["bytes"]:

@@ -13,7 +13,29 @@ def migrated(values: Json) -> Json:
     values = dict(values)
     if values.pop("format_version") < 2:
         values |= _codec_and_decoding(values["config"])
+        values = _renamed(values, "wider_layers", "higher_precision_layers")
+        values["fixed_batch"] = values["gpu"] is not None
+        values["tensors"] = {
+            name: _renamed(spec, "stretch", "dynamic_axis")
+            for name, spec in values["tensors"].items()
+        }
+        if values["fused"]:
+            values["fused"] = _fused(values["fused"])
     return values
+
+
+def _renamed(entry: Json, old: str, new: str) -> Json:
+    return {new if key == old else key: value for key, value in entry.items()}
+
+
+def _fused(fused: Json) -> Json:
+    """Format 1 did not record the layout, and told the two kinds of call apart by their keys."""
+    fused = _renamed(fused, "pieces", "calls")
+    calls = {
+        graph: [call | {"type": "subgraph" if "graph" in call else "kernel"} for call in untagged]
+        for graph, untagged in fused["calls"].items()
+    }
+    return fused | {"layout": 1, "calls": calls}
 
 
 def _codec_and_decoding(config: Json) -> Json:

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP
 from streamtse.export.lowering.operators import onnx_node
-from streamtse.kernels.cpu import TILE, record_parts, tiles_for
+from streamtse.kernels.cpu import FUSED_LAYOUT, TILE, record_parts, tiles_for
 from streamtse.kernels.cpu.weights import WeightsWriter
 from streamtse.model.cache.layout import AttentionWindow
 from streamtse.model.cache.ring import CachedAttention, CachePass, Tensors
 from streamtse.model.layers.stack import EVERY, Attention, Stack
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array
-from streamtse.runtime.manifest import FUSED_WEIGHTS, Fused
+from streamtse.runtime.kernel_specs import Call, Fused, StackSpec
+from streamtse.runtime.manifest import FUSED_WEIGHTS
 
 DOMAIN = "streamtse"
 
@@ -114,7 +115,7 @@ def write_weights(
     model: Any,
     lowered: Steps,
     formats: dict[str, str],
-    calls: dict[str, list[dict[str, Any]]],
+    calls: dict[str, list[Call]],
     folder: Path,
 ) -> Fused:
     """Write the kernels' weights into `folder`, and return their entry in the manifest.
@@ -124,7 +125,7 @@ def write_weights(
     higher_precision = {
         model.get_submodule(name) for name, kind in formats.items() if kind != "int8"
     }
-    stacks: dict[str, Any] = {}
+    stacks: dict[str, StackSpec] = {}
     with (folder / FUSED_WEIGHTS).open("wb") as file:
         writer, modules = WeightsWriter(file, higher_precision), list(lowered.modules())
         for fused in (x for x in modules if isinstance(x, FusedStack)):
@@ -133,5 +134,5 @@ def write_weights(
             if (entries := model.vocabularies().get(fused.name)) is not None:
                 stacks[fused.name]["vocabulary"] = writer.vocabulary(stack, entries)
         if any(isinstance(x, FusedSeanet) for x in modules):
-            return Fused(calls, stacks, *writer.seanet(model.codec.decoder))
-    return Fused(calls, stacks, [], [])
+            return Fused(FUSED_LAYOUT, calls, stacks, *writer.seanet(model.codec.decoder))
+    return Fused(FUSED_LAYOUT, calls, stacks, [], [])

@@ -1,14 +1,13 @@
 """Splits a graph into the ONNX subgraphs that run between the CPU's fused kernels."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
+import msgspec
 import onnx_ir as ir
 
 from streamtse.export.lowering.fused_operators import DOMAIN
+from streamtse.runtime.kernel_specs import Call, KernelCall, SubgraphCall
 
-# An entry in the manifest: the name of a subgraph, or a kernel with its inputs and output.
-Call = dict[str, Any]
 SaveGraph = Callable[[ir.Model, str], None]
 
 
@@ -36,7 +35,7 @@ def split_at_kernels(
         missing = [value for value in dict.fromkeys(needed) if value not in available]
         if missing:
             save(_subgraph(model, available, missing), f"{name}.{index}")
-            calls.append({"graph": f"{name}.{index}"})
+            calls.append(SubgraphCall(f"{name}.{index}"))
         if kernel:
             calls.append(_kernel_call(kernel))
             available += [*missing, *kernel.outputs]
@@ -52,7 +51,10 @@ def split_decode_step(model: ir.Model, name: str, save: SaveGraph) -> list[Call]
     position = kernel.inputs[1]
     assert position is not None
     save(_subgraph(model, list(model.graph.inputs), [position]), f"{name}.0")
-    return [{"graph": f"{name}.0"}, _kernel_call(kernel) | {"kernel": "decode"}]
+    return [
+        SubgraphCall(f"{name}.0"),
+        msgspec.structs.replace(_kernel_call(kernel), kernel="decode"),
+    ]
 
 
 def _kernels_before(graph: ir.Graph, kernels: list[ir.Node]) -> dict[ir.Value, int]:
@@ -67,13 +69,14 @@ def _kernels_before(graph: ir.Graph, kernels: list[ir.Node]) -> dict[ir.Value, i
     return counts
 
 
-def _kernel_call(kernel: ir.Node) -> Call:
-    return {
+def _kernel_call(kernel: ir.Node) -> KernelCall:
+    fields = {
         "kernel": kernel.op_type,
         "inputs": [value.name for value in kernel.inputs if value],
         "output": kernel.outputs[0].name,
         "options": {key: attribute.value for key, attribute in kernel.attributes.items()},
     }
+    return msgspec.convert(fields, KernelCall)
 
 
 def _subgraph(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> ir.Model:

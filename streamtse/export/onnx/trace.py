@@ -40,7 +40,7 @@ def trace(
         for spec in inputs.values()
     ]
     dynamic_axes = [
-        {spec.stretch.axis: torch.export.Dim.DYNAMIC} if spec.stretch else None
+        {spec.dynamic_axis.axis: torch.export.Dim.DYNAMIC} if spec.dynamic_axis else None
         for spec in inputs.values()
     ]
     translations: dict[Any, Any] = {}

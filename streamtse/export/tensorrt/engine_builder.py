@@ -123,7 +123,7 @@ def _shape_ranges(manifest: Manifest, graph: str) -> dict[str, list[list[int]]]:
     return {
         name: [manifest.tensors[name].shape_at(manifest.sizes_at(bound)) for bound in range(3)]
         for name in manifest.graphs[graph].inputs
-        if manifest.tensors[name].stretch
+        if manifest.tensors[name].dynamic_axis
     }
 
 

@@ -3,6 +3,8 @@
 This module holds the formats that the exporter and the kernels agree on, and needs no Numba.
 """
 
+# The version of fused.bin's layout. Raise it with any change to what the kernels expect there.
+FUSED_LAYOUT = 1
 # A matrix is stored as [tiles, pairs of inputs, TILE, 2], so that its sums stay in registers.
 TILE = 64
 # In front of it are a header of four int64s, and then its outputs' scales and biases.

@@ -18,6 +18,7 @@ from streamtse.kernels.cpu import (
 )
 from streamtse.model.codecs.seanet import Conv, SeanetDecoder, Upsample
 from streamtse.model.layers.stack import Layer, Stack
+from streamtse.runtime.kernel_specs import ConvolutionSpec, StackShape, StackSpec, VocabularySpec
 
 LARGEST_SUM = 2**31 - 1
 
@@ -33,11 +34,11 @@ class WeightsWriter:
         """Layers in `wide` get 16 bits for each weight, and the rest 8."""
         self._file, self._wide = file, wide
 
-    def stack(self, stack: Stack, distances: range) -> dict[str, Any]:
+    def stack(self, stack: Stack, distances: range) -> StackSpec:
         config = stack.config
         parts = [self._layer(layer, distances) for layer in stack.each_layer()]
         widest = max(config.width, config.feed_forward, stack.output.out_features)
-        shape = {
+        shape: StackShape = {
             "width": config.width,
             "heads": config.heads,
             "layers": config.layers,
@@ -48,7 +49,7 @@ class WeightsWriter:
         }
         return {"shape": shape, "parts": [[x[name] for name in LAYER_PARTS] for x in parts]}
 
-    def vocabulary(self, stack: Stack, entries: Tensor) -> dict[str, int]:
+    def vocabulary(self, stack: Stack, entries: Tensor) -> VocabularySpec:
         embedding, gain, shift = stack.embedding_constants(entries)
         return {
             "books": len(entries),
@@ -58,7 +59,7 @@ class WeightsWriter:
             "logits": self._linear(stack.output),
         }
 
-    def seanet(self, decoder: SeanetDecoder) -> tuple[list[dict[str, int]], list[int]]:
+    def seanet(self, decoder: SeanetDecoder) -> tuple[list[ConvolutionSpec], list[int]]:
         """Its convolutions in the order that they run, and its LSTM's matrices."""
         modules = list(decoder.modules())
         lstm: Any = next(x for x in modules if isinstance(x, nn.LSTM))
@@ -96,7 +97,7 @@ class WeightsWriter:
             "contract": self._linear(layer.contract),
         }
 
-    def _convolution(self, module: Conv | Upsample) -> dict[str, int]:
+    def _convolution(self, module: Conv | Upsample) -> ConvolutionSpec:
         conv, stride = module.conv, module.stride * isinstance(module, Upsample)
         assert conv.bias is not None
         weight, bias = conv.weight.mT, conv.bias  # [outputs, taps, channels]

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from streamtse.isolation import isolated
-from streamtse.runtime.manifest import KernelStep
+from streamtse.runtime.kernel_specs import CompiledKernel, KernelStep
 
 
 def has_triton() -> bool:
@@ -19,7 +19,7 @@ def compile_kernels(step: KernelStep, gpu: str, folder: Path) -> KernelStep:
     return dataclasses.replace(step, compiled=compiled, chosen_on=None)
 
 
-def _compile(step: KernelStep, gpu: str, folder: Path) -> dict[str, dict[str, int]]:
+def _compile(step: KernelStep, gpu: str, folder: Path) -> dict[str, CompiledKernel]:
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
     import triton
@@ -42,5 +42,7 @@ def _compile(step: KernelStep, gpu: str, folder: Path) -> dict[str, dict[str, in
         )
         (folder / cubin).write_bytes(kernel.asm["cubin"])
         parameters = set(re.findall(rf"{source['function']}_param_\d+", kernel.asm["ptx"]))
-        compiled[cubin] = {"parameters": len(parameters), "shared_bytes": kernel.metadata.shared}
+        compiled[cubin] = CompiledKernel(
+            parameters=len(parameters), shared_bytes=kernel.metadata.shared
+        )
     return compiled

@@ -13,7 +13,8 @@ from streamtse.model.base import Model
 from streamtse.model.layers.stack import Attention
 from streamtse.model.startse.network import SELM_PADDING, StarTSE
 from streamtse.runtime.backends.cuda.kernel_runner import CONSTANTS
-from streamtse.runtime.manifest import KernelLaunch, KernelStep, TensorSpec
+from streamtse.runtime.kernel_specs import KernelLaunch, KernelSource, KernelStep
+from streamtse.runtime.tensor_spec import TensorSpec
 
 # Small enough that each launch has more blocks than a card has multiprocessors.
 WEIGHTS_PER_BLOCK = 2048
@@ -95,7 +96,7 @@ class _Writer:
                 names.append(f"constant{len(self.constants)}")
                 self.constants[names[-1]] = argument.detach().contiguous().numpy()
             pointers.append("*i64" if names[-1] in INTEGER_STATE else "*fp16" if half else "*fp32")
-        source = {"function": function, "pointers": pointers, "sizes": sizes, "warps": WARPS}
+        source = KernelSource(function=function, pointers=pointers, sizes=sizes, warps=WARPS)
         sources = self.step.sources
         same = (cubin for cubin, known in sources.items() if known == source)
         cubin = next(same, f"{function}{len(sources)}.cubin")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from streamtse.runtime.backends.base import Array
-from streamtse.runtime.manifest import TensorSpec
+from streamtse.runtime.tensor_spec import TensorSpec
 
 ALIGNMENT = 256
 

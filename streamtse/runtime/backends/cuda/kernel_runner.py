@@ -7,7 +7,8 @@ import numpy as np
 from streamtse.runtime.backends.arena import Arena
 from streamtse.runtime.backends.cuda.device import Resources
 from streamtse.runtime.backends.cuda.workspace import Bound
-from streamtse.runtime.manifest import KernelStep, TensorSpec
+from streamtse.runtime.kernel_specs import KernelStep
+from streamtse.runtime.tensor_spec import TensorSpec
 
 CONSTANTS = "kernels.npz"
 WARP = 32

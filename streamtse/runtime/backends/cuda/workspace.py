@@ -35,12 +35,16 @@ class DeviceWorkspace:
         """Allocate for the graphs in `runners`, then warm up and capture their programs."""
         self.resources, self._manifest, self._sizes = resources, manifest, manifest.sizes_at(0)
         self._varying = {
-            graph for graph in runners if any(x.stretch for x in manifest.buffers([graph]).values())
+            graph
+            for graph in runners
+            if any(x.dynamic_axis for x in manifest.buffers([graph]).values())
         }
         self._reshaped: set[str] = set()
         buffers = manifest.buffers(list(runners))
         inputs = {name: buffers[name] for name in CHUNK_INPUTS if name in buffers}
-        outputs = {k: spec for k, spec in buffers.items() if k == CHUNK_OUTPUT and not spec.stretch}
+        outputs = {
+            k: spec for k, spec in buffers.items() if k == CHUNK_OUTPUT and not spec.dynamic_axis
+        }
         # The inputs lead both arenas, so that one copy moves them all.
         # A graph's states, and their new values, lie side by side for the same reason.
         updates = (manifest.graphs[graph].updates for graph in runners)

@@ -41,7 +41,7 @@ class OnnxBackend:
             load = partial(self._load, threads=threads if manifest.sizes else 1)
             self.pieces = Pieces(folder, fused, threads, load)
             self.description += ", with fused kernels"
-            graphs = [name for name in graphs if name not in fused.pieces]
+            graphs = [name for name in graphs if name not in fused.calls]
         self.sessions = {name: self._load(name, threads) for name in graphs}
 
     def _load(self, graph: str, threads: int) -> Session:

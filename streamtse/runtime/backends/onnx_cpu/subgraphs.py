@@ -8,7 +8,8 @@ import numpy as np
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.base import Array
 from streamtse.runtime.backends.onnx_cpu.session import Session, run_session
-from streamtse.runtime.manifest import Fused, GraphSpec
+from streamtse.runtime.kernel_specs import Fused, KernelCall, SubgraphCall
+from streamtse.runtime.manifest import GraphSpec
 
 
 def _ports(session: Session) -> list[list[str]]:
@@ -27,38 +28,43 @@ class Pieces:
             raise BackendError(
                 f"This bundle needs Numba ({error}). Run: pip install numba."
             ) from error
-        self.kernels, self.graphs = Kernels(folder, fused, threads), fused.pieces
-        names = (x["graph"] for pieces in self.graphs.values() for x in pieces if "graph" in x)
+        self.kernels, self.graphs = Kernels(folder, fused, threads), fused.calls
+        names = (
+            call.graph
+            for calls in self.graphs.values()
+            for call in calls
+            if isinstance(call, SubgraphCall)
+        )
         self._sessions = {name: load(name) for name in names}
         self._ports = {name: _ports(session) for name, session in self._sessions.items()}
 
     def decodes(self, graph: str) -> bool:
-        return graph in self.graphs and self.graphs[graph][-1].get("kernel") == "decode"
+        last = self.graphs[graph][-1] if graph in self.graphs else None
+        return isinstance(last, KernelCall) and last.kernel == "decode"
 
     def run(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array]) -> None:
         """On one slot's buffers."""
         values = dict(buffers)
-        for piece in self.graphs[graph]:
-            if "graph" in piece:
-                values |= self._run_onnx(piece["graph"], values)
+        for call in self.graphs[graph]:
+            if isinstance(call, SubgraphCall):
+                values |= self._run_onnx(call.graph, values)
             else:
-                inputs = (values[name] for name in piece["inputs"])
-                kernel = getattr(self.kernels, piece["kernel"])
-                values[piece["output"]] = kernel(buffers, *inputs, **piece["options"])
+                inputs = (values[name] for name in call.inputs)
+                kernel = getattr(self.kernels, call.kernel)
+                values[call.output] = kernel(buffers, *inputs, **call.options)
         for name in (*spec.outputs, *spec.updates):
             buffers[spec.updates.get(name, name)][...] = values[name]
 
     def decode(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array], steps: int) -> None:
         """On any number of slots' buffers."""
         locate, call = self.graphs[graph]
+        assert isinstance(locate, SubgraphCall) and isinstance(call, KernelCall)
         sights: list[Array] = []
         for slot in range(len(buffers["frame"])):
-            own = {name: buffers[name][slot : slot + 1] for name in self._ports[locate["graph"]][0]}
-            sights += self._run_onnx(locate["graph"], own).values()
+            own = {name: buffers[name][slot : slot + 1] for name in self._ports[locate.graph][0]}
+            sights += self._run_onnx(locate.graph, own).values()
         (logits,) = spec.outputs
-        self.kernels.decode(
-            buffers, np.concatenate(sights), call["options"]["stack"], logits, steps
-        )
+        self.kernels.decode(buffers, np.concatenate(sights), call.options["stack"], logits, steps)
 
     def _run_onnx(self, name: str, values: Mapping[str, Array]) -> dict[str, Array]:
         inputs, outputs = self._ports[name]

@@ -1,0 +1,129 @@
+"""The entries of a manifest that describe its kernels: Numba's on a CPU, and Triton's on a GPU.
+
+The entries that are `TypedDict`s are passed on as keywords, to the kernels or to their compiler.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, NotRequired, TypedDict
+
+import msgspec
+
+from streamtse.runtime.tensor_spec import TensorSpec
+
+
+class SubgraphCall(msgspec.Struct, frozen=True, tag="subgraph"):
+    """Runs the ONNX subgraph that is stored as `<graph>.onnx`."""
+
+    graph: str
+
+
+class KernelOptions(TypedDict, total=False):
+    """The arguments of a CPU kernel that are fixed at export."""
+
+    stack: str  # the name of the stack to run
+    cached: int  # 1 if the stack reads and writes the stream's KV cache, else 0
+
+
+class KernelCall(msgspec.Struct, frozen=True, tag="kernel"):
+    """Runs a fused CPU kernel on named values, and gives its result a name."""
+
+    kernel: Literal["layers", "cache", "decode", "seanet"]
+    inputs: list[str]
+    output: str
+    options: KernelOptions
+
+
+Call = SubgraphCall | KernelCall
+
+
+class StackShape(TypedDict):
+    """The dimensions of a fused stack of transformer layers."""
+
+    width: int
+    heads: int
+    layers: int
+    relu: int  # 1 if the input layer ends in a ReLU, else 0
+    farthest: int  # the relative distance at which the position tables start
+    widest: int  # the most inputs or outputs of any matrix, rounded up to whole tiles
+    output_norm: int  # a byte offset in the weights
+
+
+class VocabularySpec(TypedDict):
+    """What the decode kernel needs in order to embed and sample a stack's tokens."""
+
+    books: int  # the number of codebooks
+    size: int  # the number of tokens in each
+    # These three are byte offsets in the weights.
+    embedding: int
+    input_norm: int
+    logits: int
+
+
+class StackSpec(TypedDict):
+    """Describes a fused stack, and locates its weights."""
+
+    shape: StackShape
+    parts: list[list[int]]  # byte offsets, [layers, kernels.cpu.LAYER_PARTS]
+    vocabulary: NotRequired[VocabularySpec]  # only for a stack that generates tokens
+
+
+class ConvolutionSpec(TypedDict):
+    """Describes one convolution of the fused codec decoder, and locates its weights."""
+
+    # These two are byte offsets in the weights.
+    matrix: int
+    norm: int
+    channels: int  # of its input
+    outputs: int
+    taps: int
+    stride: int  # of a transposed convolution, and 0 for any other
+    group: int  # how many time steps one row of the matrix product computes
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Says what the CPU's fused kernels run, and where their weights are in `fused.bin`."""
+
+    layout: int  # the version of that file's layout
+    calls: dict[str, list[Call]]  # graph -> the subgraphs and kernels that compute it, in order
+    stacks: dict[str, StackSpec]
+    convolutions: list[ConvolutionSpec]  # of the codec's decoder, in the order that they run
+    lstm: list[int]  # the byte offsets of the matrices of that decoder's LSTM
+
+
+class KernelSource(TypedDict):
+    """Says how to compile one Triton function to a cubin."""
+
+    function: str
+    pointers: list[str]  # Triton's type for each pointer argument, such as *fp16
+    sizes: dict[str, bool | int | float]  # the compile-time constants
+    warps: int
+
+
+class CompiledKernel(TypedDict):
+    """What a launch needs to know about a cubin."""
+
+    parameters: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    """Launches one cubin on a grid of `blocks`."""
+
+    cubin: str
+    blocks: list[int]
+    arguments: list[str]  # the names of buffers, constants and scratch tensors
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """A sequence of GPU kernel launches that can replace one graph."""
+
+    graph: str
+    sources: dict[str, KernelSource]  # by the cubin's file name
+    launches: list[KernelLaunch]
+    scratch: dict[str, TensorSpec]
+    compiled: dict[str, CompiledKernel] = field(default_factory=dict)  # empty until compiled
+    # The card on which they matched PyTorch and beat the engine. They are used on no other.
+    chosen_on: str | None = None
