@@ -1,6 +1,7 @@
 """Many streams on one model: batches, slots, limits, threads and asyncio."""
 
 import asyncio
+import dataclasses
 import gc
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 from support import MIXTURE, SMALL_SM89, VOICE, assert_refused, export, relative_error
 
 from streamtse import CapacityError, Extractor, SettingError, StreamClosedError, Voice
+from streamtse.runtime.backends.base import BackendBase, Capabilities
 from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.scheduler import Scheduler, Turn
 
@@ -43,7 +45,7 @@ class Rounds:
     def __init__(self, backend):
         self.tokens, self.forced, self.logits, self.sizes = {}, False, {}, []
         observed = ObservedBackend(backend, self._observe)
-        observed.workers = 1
+        observed.capabilities = dataclasses.replace(observed.capabilities, workers=1)
         self.extractor = Extractor.from_backend(observed)
 
     def _observe(self, graph, workspace, run):
@@ -181,8 +183,10 @@ assert time.process_time() - began < 0.02
 
 
 def test_a_failed_batch_wakes_its_other_streams():
-    manifest = SimpleNamespace(gpu="sm89", slots=2, stream_graphs=[])
-    backend = SimpleNamespace(manifest=manifest, workers=1, workspace=lambda _: threading.Event())
+    manifest = SimpleNamespace(slots=2, stream_graphs=[])
+    backend = BackendBase()
+    backend.manifest, backend.workspace = manifest, lambda _: threading.Event()
+    backend.capabilities = Capabilities(runs_all_slots=True)
     scheduler, batches = Scheduler(backend, 2), []
 
     def run(slot):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamtse.errors import CapacityError
-from streamtse.runtime.backends.base import Backend, Workspace
+from streamtse.runtime.backends.base import Backend, Workspace, capabilities_of
 from streamtse.runtime.forking import repair_after_fork
 
 
@@ -37,6 +37,7 @@ class Turn:
 class Scheduler:
     def __init__(self, backend: Backend, max_streams: int) -> None:
         self.max_streams, self._backend = max_streams, backend
+        self._capabilities = capabilities_of(backend)
         self._lock, self._opening = threading.Lock(), threading.Lock()
         self._waiting: list[Turn] = []
         self._leaders: list[Turn] = []
@@ -95,19 +96,20 @@ class Scheduler:
                 turn.batch.pop().woken.set()
 
     def _dispatch(self) -> None:
-        in_parts = self._backend.manifest.gpu is None
-        while idle := self._backend.workers - len(self._leaders):
-            busy = [] if in_parts else [x.slot.workspace for x in self._leaders if x.slot]
+        while idle := self._capabilities.workers - len(self._leaders):
+            busy = []
+            if self._capabilities.runs_all_slots:  # a run then has its workspace to itself
+                busy = [x.slot.workspace for x in self._leaders if x.slot]
             ready = (x for x in self._waiting if not (x.slot and x.slot.workspace in busy))
             if (leader := next(ready, None)) is None:
                 return
-            leader.batch = self._batch(leader, math.ceil(len(self._waiting) / idle), in_parts)
+            leader.batch = self._batch(leader, math.ceil(len(self._waiting) / idle))
             self._waiting = [x for x in self._waiting if x not in leader.batch]
             self._leaders.append(leader)
             leader.woken.set()
 
-    def _batch(self, leader: Turn, fair_share: int, in_parts: bool) -> list[Turn]:
-        """A GPU runs all of a workspace's slots at once. The CPU runs any that are adjacent."""
+    def _batch(self, leader: Turn, fair_share: int) -> list[Turn]:
+        """Choose the turns that run with `leader`: all in its workspace, or an adjacent range."""
         if leader.slot is None:
             return [leader]
         mates = {
@@ -115,7 +117,7 @@ class Scheduler:
             for x in self._waiting
             if x.slot and x.slot.workspace is leader.slot.workspace and x.program == leader.program
         }
-        if not in_parts:
+        if self._capabilities.runs_all_slots:
             return [mates[index] for index in sorted(mates)]
         first = last = leader.slot.index
         while last - first + 1 < fair_share and {first - 1, last + 1} & mates.keys():

@@ -1,6 +1,8 @@
 """What the chunk loop asks of a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -31,15 +33,75 @@ class Workspace(Protocol):
         """Return a copy of a buffer's slot, with its slot axis."""
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend can do. The runtime decides by these, never by which backend it has."""
+
+    # Whether a run computes every slot of its workspace. If not, it computes only the range that
+    # it is given, and other threads may use the other slots meanwhile.
+    runs_all_slots: bool = False
+    # Whether it captures a whole program once and replays it, as with a CUDA graph.
+    graph_capture: bool = False
+    # Whether it can run graphs that have dynamic axes, which LauraTSE and GenTSE need.
+    dynamic_shapes: bool = True
+    # How many runs may be under way at once.
+    workers: int = 1
+
+
 class Backend(Protocol):
-    """A loaded model, shared by any number of workspaces."""
+    """A loaded model, shared by any number of workspaces. To write one, subclass `BackendBase`."""
 
     manifest: Manifest
     description: str  # the library and device that really run the graphs
-    replays: bool  # whether a whole program runs as one recording, not graph by graph
-    workers: int  # how many runs may be under way at once
 
-    def workspace(self, graphs: list[str]) -> Workspace: ...
+    @property
+    def replays(self) -> bool:
+        """Whether a whole program runs as one captured graph, and not graph by graph."""
+
+    @property
+    def workers(self) -> int:
+        """How many runs may be under way at once."""
+
+    def workspace(self, graphs: list[str]) -> Workspace:
+        """Return a workspace that has the buffers that these graphs need."""
+
+
+class BackendBase:
+    """The base of a backend that declares its `capabilities`."""
+
+    # Those of its registry entry, adjusted to the bundle and the machine that it was loaded on.
+    capabilities: Capabilities
+
+    @property
+    def replays(self) -> bool:
+        """Whether a whole program runs as one captured graph, and not graph by graph."""
+        return self.capabilities.graph_capture
+
+    @property
+    def workers(self) -> int:
+        """How many runs may be under way at once."""
+        return self.capabilities.workers
+
+
+def capabilities_of(backend: Backend) -> Capabilities:
+    """Return what a loaded backend can do, with the defaults for what it does not declare."""
+    if isinstance(backend, BackendBase):
+        return backend.capabilities
+    return Capabilities(graph_capture=backend.replays, workers=backend.workers)
+
+
+@dataclass(frozen=True)
+class BackendEntry:
+    """Describes a backend to the registry. Making one must import none of its libraries."""
+
+    name: str  # what users give as `device`
+    capabilities: Capabilities
+    # Loads a bundle, given its folder, its manifest, the device's index and a number of threads.
+    load: Callable[[Path, Manifest, int, int], Backend]
+    # Says whether a bundle was exported for this backend, in which case `auto` chooses it.
+    is_target_of: Callable[[Manifest], bool] = lambda manifest: False
+    indexed: bool = False  # whether `name:N` chooses one of several devices
+    reads_built_files: bool = False  # whether it needs the engines and cubins to be intact
 
 
 def on_the_cpu(threads: int) -> str:

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from streamtse.runtime.backends.base import Backend, Workspace
+from streamtse.runtime.backends.base import Backend, BackendBase, Workspace, capabilities_of
 
 # Is given a graph's name, the workspace and what runs that graph. It must call the last.
 Observer = Callable[[str, Workspace, Callable[[], None]], None]
 
 
-class ObservedBackend:
+class ObservedBackend(BackendBase):
     """While `observer` is None, programs run whole, as they do for users."""
 
     def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.manifest, self.description = backend.manifest, backend.description
-        self.replays, self.workers = backend.replays, backend.workers
+        self.capabilities = capabilities_of(backend)
         self.observer, self._backend = observer, backend
 
     def workspace(self, graphs: list[str]) -> Workspace:

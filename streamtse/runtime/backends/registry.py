@@ -1,17 +1,34 @@
-"""Choosing and loading the backend for a bundle."""
+"""The registry of backends, which chooses and loads one for a bundle.
 
-import importlib.util
+To add a backend, write a package beside this file that defines a `BackendEntry`, and `register`
+that entry below.
+"""
+
 import re
 from pathlib import Path
 
 from streamtse.errors import BackendError, SettingError
-from streamtse.extras import install_command
-from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.manifest import read_manifest
+from streamtse.runtime.backends import cuda, onnx_cpu
+from streamtse.runtime.backends.base import Backend, BackendEntry
+from streamtse.runtime.backends.onnx_cpu import require_onnxruntime as require_onnxruntime
+from streamtse.runtime.manifest import Manifest, read_manifest
 
+AUTO = "auto"
+BACKENDS: dict[str, BackendEntry] = {}
 # A chunk's operations are too small to keep more threads busy.
 MAX_DEFAULT_THREADS = 4
 MAX_THREADS = 256
+
+
+def register(entry: BackendEntry) -> None:
+    """Make a backend available as the device `entry.name`."""
+    if entry.name in (AUTO, *BACKENDS):
+        raise SettingError(f"There is already a device named {entry.name!r}. Choose another name.")
+    BACKENDS[entry.name] = entry
+
+
+register(onnx_cpu.ENTRY)
+register(cuda.ENTRY)
 
 
 def usable_cores() -> int:
@@ -29,35 +46,42 @@ def thread_count(threads: int | None) -> int:
     return 1 if threads == 1 else min(threads, usable_cores())
 
 
-def require_onnxruntime() -> None:
-    if not importlib.util.find_spec("onnxruntime"):
-        raise BackendError(
-            f"Running graphs on the CPU needs onnxruntime. Run: {install_command('cpu')}"
-        )
-
-
 def check_device(device: str) -> int:
-    """Return the index of the GPU that it would use."""
-    if not (choice := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", device)):
-        raise SettingError(f"The device is {device!r}. Choose auto, cpu, cuda or cuda:N.")
-    return int(choice[1] or 0)
+    """Refuse an unknown device. Return its index, which is the N of `cuda:N` and otherwise 0."""
+    return _parse_device(device)[1]
 
 
 def load_backend(folder: Path, device: str, threads: int | None) -> Backend:
-    """`auto` is the device that the bundle was exported for, never a substitute."""
-    index = check_device(device)
-    manifest, threads = read_manifest(folder, check_built=device != "cpu"), thread_count(threads)
-    if device == "cpu" or (device == "auto" and manifest.gpu is None):
-        require_onnxruntime()
-        from streamtse.runtime.backends.onnx_cpu.backend import OnnxBackend
-
-        return OnnxBackend(folder, manifest, threads)
-    if manifest.gpu is None:
+    """Load a bundle on a device. `auto` is the one that it was exported for, never a substitute."""
+    entry, index = _parse_device(device)
+    manifest = read_manifest(folder, check_built=entry is None or entry.reads_built_files)
+    entry = entry or _target_of(manifest)
+    if manifest.sizes and not entry.capabilities.dynamic_shapes:
         raise BackendError(
-            f"{folder} was exported for the CPU, so it cannot run on {device}. "
-            "Run `export-engines --backend tensorrt`."
+            f"{folder} has graphs with dynamic shapes, which the {entry.name} backend cannot run. "
+            "Choose another device, or export a model whose shapes are fixed."
         )
-    from streamtse.runtime.backends.cuda.backend import CudaBackend
-    from streamtse.runtime.backends.cuda.device import Device
+    return entry.load(folder, manifest, index, thread_count(threads))
 
-    return CudaBackend(folder, manifest, Device(index))
+
+def _target_of(manifest: Manifest) -> BackendEntry:
+    """The latest registration wins, since the built-in backends claim every bundle between them."""
+    return next(entry for entry in reversed(BACKENDS.values()) if entry.is_target_of(manifest))
+
+
+def _parse_device(device: str) -> tuple[BackendEntry | None, int]:
+    """Return the backend that a device names, or None for `auto`, and the device's index."""
+    if device == AUTO:
+        return None, 0
+    choices = [AUTO]
+    for name, entry in BACKENDS.items():
+        if device == name:
+            return entry, 0
+        choices.append(name)
+        if entry.indexed:
+            if match := re.fullmatch(rf"{re.escape(name)}:(\d{{1,4}})", device):
+                return entry, int(match[1])
+            choices.append(f"{name}:N")
+    raise SettingError(
+        f"The device is {device!r}. Choose {', '.join(choices[:-1])} or {choices[-1]}."
+    )

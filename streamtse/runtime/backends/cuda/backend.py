@@ -1,5 +1,6 @@
 """A bundle loaded on a GPU. Workspaces are slow to warm up, so finished ones are reused."""
 
+import dataclasses
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -7,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from streamtse.errors import BackendError
-from streamtse.runtime.backends.base import Workspace
+from streamtse.runtime.backends.base import BackendBase, Workspace
+from streamtse.runtime.backends.cuda import ENTRY
 from streamtse.runtime.backends.cuda.device import Device, Resources
 from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
 from streamtse.runtime.backends.cuda.onnx_runner import load_sessions
@@ -18,9 +20,7 @@ from streamtse.runtime.manifest import Manifest
 MAX_IDLE_WORKSPACES = 4
 
 
-class CudaBackend:
-    workers = 4  # each workspace has a CUDA stream, and a few at once fill the card
-
+class CudaBackend(BackendBase):
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
         self.manifest, self.device = manifest, device
         self._lock = threading.Lock()
@@ -40,9 +40,13 @@ class CudaBackend:
         shared.keep_values(self._runners)
         for graphs in map(frozenset, (manifest.programs["enroll"], manifest.stream_graphs)):
             self._idle[graphs].append(workspace := self._create(graphs))
-        self.replays = workspace.captured
+        # An engine may refuse to be captured, and ONNX Runtime always does.
+        self.capabilities = dataclasses.replace(
+            ENTRY.capabilities, graph_capture=workspace.captured
+        )
         replay = "CUDA graph replay" if self.replays else "launched graph by graph"
-        replay += " of its steps" * (self.replays and bool(manifest.sizes))
+        if self.replays and manifest.sizes:
+            replay += " of its steps"
         self.description = f"{library} on {device.name}, {replay}"
 
     def workspace(self, graphs: list[str]) -> Workspace:

@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU, with every input and output bound to a fixed buffer."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +12,8 @@ import onnxruntime as ort
 
 from streamtse.errors import BundleError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
-from streamtse.runtime.backends.base import Array, corner, on_the_cpu
+from streamtse.runtime.backends.base import Array, BackendBase, corner, on_the_cpu
+from streamtse.runtime.backends.onnx_cpu import ENTRY
 from streamtse.runtime.backends.onnx_cpu.session import Session, open_session, run_session
 from streamtse.runtime.backends.onnx_cpu.subgraphs import Pieces
 from streamtse.runtime.forking import repair_after_fork
@@ -22,14 +24,15 @@ from streamtse.runtime.manifest import MANIFEST, Manifest
 MIN_THREADED_BYTES = 16_000_000
 
 
-class OnnxBackend:
-    replays = False
-
+class OnnxBackend(BackendBase):
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self.manifest = manifest
         self._folder, self._loaded = folder.resolve(), _manifest_bytes(folder)
         # One stream is quickest with all threads on its chunk, and many with one on each.
-        self.workers = threads if (manifest.max_streams or 1) > 1 else 1
+        workers = threads if (manifest.max_streams or 1) > 1 else 1
+        self.capabilities = dataclasses.replace(
+            ENTRY.capabilities, runs_all_slots=manifest.fixed_batch, workers=workers
+        )
         size = sum(file["bytes"] for file in manifest.files.values())
         if size < MIN_THREADED_BYTES and not manifest.fused:
             threads = self.workers
@@ -101,8 +104,8 @@ class OnnxWorkspace:
             self._bound.clear()
 
     def clear(self, slot: int) -> None:
-        # Untouched pages cost nothing, but a GPU's graphs write to every slot.
-        if slot in self._used or self._manifest.gpu:
+        # Untouched pages cost nothing, so an unused slot is skipped unless runs write to it.
+        if slot in self._used or self._backend.capabilities.runs_all_slots:
             for array in self._arrays.values():
                 array[slot] = 0
         self._used.add(slot)
@@ -122,7 +125,7 @@ class OnnxWorkspace:
                 self._bound[graph, part]()
 
     def _parts(self, graph: str, slots: range) -> list[range]:
-        if self._manifest.gpu:
+        if self._backend.capabilities.runs_all_slots:
             return [range(self._manifest.slots)]
         return [slots] if graph in self._manifest.batched else [range(i, i + 1) for i in slots]
 
