@@ -3,14 +3,18 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, Self
+from typing import Generic, Self, TypeVar, overload
+
+from numpy.typing import NDArray
 
 from streamtse.runtime.attributes import CheckedAttributes
-from streamtse.runtime.audio.packets import Audio
+from streamtse.runtime.audio.types import Audio, Flushed, Output, Sample
 from streamtse.runtime.stream import Stream
 
+Result = TypeVar("Result")
 
-class AsyncStream(CheckedAttributes):
+
+class AsyncStream(CheckedAttributes, Generic[Flushed]):
     """Made by `Extractor.open_async`. Settings and measures are those of its `stream`."""
 
     _how_to_change = (
@@ -18,14 +22,23 @@ class AsyncStream(CheckedAttributes):
         "another stream."
     )
 
-    def __init__(self, stream: Stream, threads: Executor) -> None:
+    def __init__(self, stream: Stream[Flushed], threads: Executor) -> None:
         self._stream, self._threads, self._in_order = stream, threads, asyncio.Lock()
 
     @property
-    def stream(self) -> Stream:
+    def stream(self) -> Stream[Flushed]:
         return self._stream
 
-    async def push(self, packet: Audio) -> Any:
+    @overload
+    async def push(self, packet: NDArray[Sample]) -> NDArray[Sample]: ...
+
+    @overload
+    async def push(self, packet: bytes | bytearray) -> bytes: ...
+
+    @overload
+    async def push(self, packet: Audio) -> Output: ...
+
+    async def push(self, packet: Audio) -> Output:
         async with self._in_order:
             stream = self.stream
             samples = stream._admit(packet)
@@ -33,7 +46,7 @@ class AsyncStream(CheckedAttributes):
                 return await self._in_thread(stream._run, samples)
             return stream._run(samples)
 
-    async def flush(self) -> Any:
+    async def flush(self) -> Flushed:
         async with self._in_order:
             return await self._in_thread(self.stream.flush)
 
@@ -46,7 +59,7 @@ class AsyncStream(CheckedAttributes):
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def _in_thread(self, function: Callable[..., Result], *arguments: object) -> Result:
         try:
             return await asyncio.wrap_future(self._threads.submit(function, *arguments))
         except asyncio.CancelledError:

@@ -2,19 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import AudioError, SettingError, VoiceError
 from streamtse.runtime.attributes import CheckedAttributes
-from streamtse.runtime.audio.packets import Audio, Packets, Pcm
+from streamtse.runtime.audio.packets import Packets
 from streamtse.runtime.audio.samples import Samples
+from streamtse.runtime.audio.types import (
+    Audio,
+    AudioFormat,
+    Flushed,
+    Output,
+    Pcm,
+    Sample,
+    StreamKeywords,
+)
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.backends.registry import load_backend
 from streamtse.runtime.forking import ThreadPool
@@ -33,6 +43,7 @@ if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
 
 DEFAULT_MAX_STREAMS = 1_024
+Driver = TypeVar("Driver", ChunkLoop, TokenDecoder)
 
 
 class Extractor(CheckedAttributes):
@@ -93,7 +104,9 @@ class Extractor(CheckedAttributes):
     def open_streams(self) -> int:
         return self._scheduler.open_streams
 
-    def enroll(self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Any) -> Voice:
+    def enroll(
+        self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Unpack[AudioFormat]
+    ) -> Voice:
         """Learn a voice from that person speaking alone. `form` is as for `open`."""
         voice = Voice(reference, sample_rate, **form)
         self._start(voice)
@@ -110,7 +123,7 @@ class Extractor(CheckedAttributes):
         channel: int | None = None,
         pcm: Pcm = "s16le",
         max_attenuation_db: float = float("inf"),
-    ) -> Stream:
+    ) -> Stream[Flushed]:
         """Start a stream. `top_k` defaults to the model's own; 1 is greedy.
 
         `channels` are averaged unless one `channel` is chosen. `pcm` is the format of bytes.
@@ -119,35 +132,123 @@ class Extractor(CheckedAttributes):
         delay = manifest.chunking.samples + manifest.delay_samples
 
         def begin() -> Chunker:
-            driver = self._begin(voice, seed, top_k)
-            return Chunker(WindowLoop(driver) if manifest.decoding else driver, manifest)
+            if manifest.decoding:
+                return Chunker(WindowLoop(self._begin(TokenDecoder, voice, seed, top_k)), manifest)
+            return Chunker(self._begin(ChunkLoop, voice, seed, top_k), manifest)
 
         return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
 
-    async def open_async(self, voice: Voice, *arguments: Any, **options: Any) -> "AsyncStream":
-        """`open`, for asyncio."""
+    async def open_async(
+        self,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> "AsyncStream[Flushed]":
         import asyncio
 
         from streamtse.runtime.async_stream import AsyncStream
 
-        opened = self._threads.submit(self.open, voice, *arguments, **options)
-        return AsyncStream(await asyncio.wrap_future(opened), self._threads)
+        def open_stream() -> Stream[Flushed]:
+            return self.open(voice, sample_rate, seed, top_k, **options)
 
-    def extract(self, mixture: Audio, voice: Voice, *arguments: Any, **options: Any) -> Any:
-        """Extract from a whole recording, with `open`'s options. The result is as long."""
-        most, rest = self.extract_pieces([mixture], voice, *arguments, **options)
-        return (
-            most + rest
-            if isinstance(most, bytes)
-            else np.concatenate([most, rest], dtype=most.dtype)
+        stream = await asyncio.wrap_future(self._threads.submit(open_stream))
+        return AsyncStream(stream, self._threads)
+
+    @overload
+    def extract(
+        self,
+        mixture: NDArray[Sample],
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> NDArray[Sample]: ...
+
+    @overload
+    def extract(
+        self,
+        mixture: bytes | bytearray,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> bytes: ...
+
+    @overload
+    def extract(
+        self,
+        mixture: Audio,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Output: ...
+
+    def extract(
+        self,
+        mixture: Audio,
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Output:
+        most, rest = self.extract_pieces(
+            [mixture], voice, sample_rate=sample_rate, seed=seed, top_k=top_k, **options
         )
+        if isinstance(most, bytes):
+            return most + cast(bytes, rest)
+        return np.concatenate([most, rest], dtype=most.dtype)
+
+    @overload
+    def extract_pieces(
+        self,
+        pieces: Iterable[NDArray[Sample]],
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Iterator[NDArray[Sample]]: ...
+
+    @overload
+    def extract_pieces(
+        self,
+        pieces: Iterable[bytes | bytearray],
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Iterator[bytes]: ...
+
+    @overload
+    def extract_pieces(
+        self,
+        pieces: Iterable[Audio],
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Iterator[Output]: ...
 
     def extract_pieces(
-        self, pieces: Iterable[Audio], voice: Voice, *arguments: Any, **options: Any
-    ) -> Iterator[Any]:
-        """Extract from a recording of any length, in bounded memory, with any kind of bundle."""
-        begin = self.open if self.chunk_ms else self._open_offline
-        with begin(voice, *arguments, **options) as stream:
+        self,
+        pieces: Iterable[Audio],
+        voice: Voice,
+        sample_rate: int = SAMPLE_RATE,
+        seed: int = 0,
+        top_k: int | None = None,
+        **options: Unpack[StreamKeywords],
+    ) -> Iterator[Output]:
+        begin: Callable[..., Stream] = self.open if self.chunk_ms else self._open_offline
+        with begin(voice, sample_rate, seed, top_k, **options) as stream:
             yield from map(stream.push, pieces)
             yield stream.flush()
 
@@ -169,16 +270,16 @@ class Extractor(CheckedAttributes):
         top_k: int | None = None,
         *,
         max_attenuation_db: float = float("inf"),
-        **form: Any,
+        **form: Unpack[AudioFormat],
     ) -> Stream:
         delay, packets = self.backend.manifest.offline.segment_samples, Packets(**form)
-        begin = partial(self._begin, voice, seed, top_k)
+        begin = partial(self._begin, TokenDecoder, voice, seed, top_k)
         return Stream(lambda: Segmenter(begin()), delay, sample_rate, packets, max_attenuation_db)
 
-    def _begin(self, voice: Voice, seed: int, top_k: int | None) -> Any:
+    def _begin(self, driver: type[Driver], voice: Voice, seed: int, top_k: int | None) -> Driver:
+        """Give a new stream a slot, and return the loop that will run the model in it."""
         sampling = self._sampling(seed, top_k)
         self._scheduler.check_room()  # before the cost of enrolment
-        driver = TokenDecoder if self.backend.manifest.decoding else ChunkLoop
         return driver(self.backend, self._scheduler, self._start(voice), *sampling)
 
     def _sampling(self, seed: int, top_k: int | None) -> tuple[int, int]:

@@ -4,17 +4,19 @@ import math
 import threading
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Protocol, Self
+from typing import Generic, Protocol, Self, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError, StreamClosedError
 from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.audio.blend import Blend
-from streamtse.runtime.audio.packets import Audio, Packets
+from streamtse.runtime.audio.packets import Packets
 from streamtse.runtime.audio.resampling import Resampler, most_held_seconds
 from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
+from streamtse.runtime.audio.types import Audio, Flushed, Output, Sample
 from streamtse.runtime.forking import repair_after_fork
 
 
@@ -38,7 +40,7 @@ def check_attenuation(decibels: float) -> float:
     return float(decibels)
 
 
-class Stream(CheckedAttributes):
+class Stream(CheckedAttributes, Generic[Flushed]):
     """One live extraction, made by `Extractor.open`."""
 
     _how_to_change = (
@@ -107,19 +109,29 @@ class Stream(CheckedAttributes):
     def max_attenuation_db(self, decibels: float) -> None:
         self._max_attenuation_db = check_attenuation(decibels)
 
-    def push(self, packet: Audio) -> Any:
+    @overload
+    def push(self, packet: NDArray[Sample]) -> NDArray[Sample]: ...
+
+    @overload
+    def push(self, packet: bytes | bytearray) -> bytes: ...
+
+    @overload
+    def push(self, packet: Audio) -> Output: ...
+
+    def push(self, packet: Audio) -> Output:
         """Return the output that is ready, which may be empty, in the packet's own form."""
         with self._lock:
             return self._run(self._admit(packet))
 
-    def flush(self) -> Any:
+    def flush(self) -> Flushed:
         """End the stream and return the rest: as many samples have now come out as went in."""
         with self._lock, self:
             cutter = self._open_cutter()
             rest = np.concatenate([cutter.feed(self._to_model(NOTHING, True)), cutter.finish()])
             # Resampling there and back rounds the length twice.
             output = self._from_model(rest, True)[: self._blend.owed]
-            return self._emit(cutter, np.pad(output, (0, self._blend.owed - len(output))))
+            output = np.pad(output, (0, self._blend.owed - len(output)))
+            return cast(Flushed, self._emit(cutter, output))
 
     def close(self) -> None:
         """Give the stream's place back. Audio that `flush` has not drained is dropped."""
@@ -153,7 +165,7 @@ class Stream(CheckedAttributes):
         self._blend.remember(samples := self._packets.read(packet))
         return self._to_model(samples)
 
-    def _run(self, samples: Samples) -> Any:
+    def _run(self, samples: Samples) -> Output:
         with self._lock:
             cutter = self._open_cutter()
             try:
@@ -162,7 +174,7 @@ class Stream(CheckedAttributes):
                 self.close()  # its state is now part of the way through a chunk
                 raise
 
-    def _emit(self, cutter: Cutter, wet: Samples) -> Any:
+    def _emit(self, cutter: Cutter, wet: Samples) -> Output:
         self._activities, cutter.activities = cutter.activities, []
         self._activity = self._activities[-1] if self._activities else self._activity
         share = 1.0 if self.bypass else 10 ** (-self._max_attenuation_db / 20)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,10 @@ from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import AudioError, VoiceError
 from streamtse.runtime.audio.dc_offset import OffsetRemover
-from streamtse.runtime.audio.packets import Audio, Packets
+from streamtse.runtime.audio.packets import Packets
 from streamtse.runtime.audio.resampling import Resampler
 from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
+from streamtse.runtime.audio.types import Audio, AudioFormat
 
 FORMAT_VERSION = 1
 LABEL = "streamtse voice, format {}, {} samples"
@@ -37,7 +38,9 @@ CURE = f"Give about {KEPT_SECONDS} s of the person speaking alone."
 class Voice:
     """Holds audio, not a model's caches, so one voice works with every bundle."""
 
-    def __init__(self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Any) -> None:
+    def __init__(
+        self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Unpack[AudioFormat]
+    ) -> None:
         if isinstance(reference, str | os.PathLike) or hasattr(reference, "read"):
             raise VoiceError(
                 "Expected samples, but got a file. Use `Voice.load(path)` to read a voice from one."

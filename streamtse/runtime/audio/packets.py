@@ -3,17 +3,16 @@
 import os
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.audio.downmix import Downmix
 from streamtse.runtime.audio.samples import Samples
+from streamtse.runtime.audio.types import Audio
+from streamtse.runtime.audio.types import Pcm as Pcm
 
-Audio = ArrayLike | bytes | bytearray | memoryview
-Pcm = Literal["s16le", "f32le"]
 PCM_TYPES: dict[str, np.dtype[Any]] = {"s16le": np.dtype("<i2"), "f32le": np.dtype("<f4")}
 MAX_CHANNELS = 64
 # With no count given, a wider array may as well have its channels first.
