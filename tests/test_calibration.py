@@ -1,4 +1,4 @@
-"""Calibration keeps wide just what a narrow format would break."""
+"""Calibration keeps a higher precision for just the layers that FP16 or INT8 would break."""
 
 import dataclasses
 
@@ -19,7 +19,7 @@ CHUNKING = Chunking(160, 0.32)
 
 
 def fp16_passes(model, plan):
-    """In PyTorch, whose FP16 really overflows. ONNX Runtime's CPU provider widens it."""
+    """Check parity in PyTorch, where FP16 really overflows. ONNX Runtime's CPU would use FP32."""
     backend = TorchBackend(steps_for(narrowed_for_gpu(model, plan), CHUNKING), "fp16")
     try:
         return compare(model, backend).passed
@@ -39,7 +39,7 @@ def scale_codec(model):
 
 
 def shift_keys(model):
-    """Softmax ignores this, but in FP16 it drowns what tells the keys apart."""
+    """Add a constant to the keys. Softmax ignores it, but FP16 then cannot tell the keys apart."""
     model.encoder.layers[0].attention.query_key_value.bias[16:32] += 7000
     model.encoder.layers[0].attention.output.weight *= 10
     return ["encoder.layers.0.attention.query_key_value"]
@@ -50,7 +50,7 @@ def test_just_the_layers_that_fp16_would_break_stay_fp32(strain):
     model = tiny_model().requires_grad_(False)
     kept = strain(model)
     plan = calibrate(model, CHUNKING, "fp16", on_gpu=True)
-    assert plan.wider_layers() == dict.fromkeys(kept, "fp32")
+    assert plan.higher_precision_layers() == dict.fromkeys(kept, "fp32")
     assert all(f"{name} stays fp32" in plan.text() for name in kept)
     assert fp16_passes(model, plan)
     plain = dataclasses.replace(plan, formats=dict.fromkeys(plan.formats, "fp16"))
@@ -63,13 +63,13 @@ def test_an_ordinary_model_is_fp16_throughout():
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_int8_leaves_alone_a_layer_whose_input_has_an_outlier(on_gpu):
+def test_a_layer_whose_input_has_an_outlier_is_not_quantised(on_gpu):
     model = tiny_model().requires_grad_(False)
     layer = model.selm.layers[0]
     layer.feed_forward_norm.weight[0] *= 200
     layer.expand.weight[:, 0] /= 200
     plan = calibrate(model, CHUNKING, "int8", on_gpu)
-    assert plan.wider_layers()["selm.layers.0.expand"] == ("fp16" if on_gpu else "fp32")
+    assert plan.higher_precision_layers()["selm.layers.0.expand"] == ("fp16" if on_gpu else "fp32")
     assert plan.formats["selm.layers.1.expand"] == "int8"
 
 

@@ -30,7 +30,7 @@ def build_log(manifest, graph, build=None):
 
 
 def share_of_weights(log, datatype):
-    """Among the engine's constants, leaving out the Fourier matrices."""
+    """Return a type's share of the engine's constants, leaving out the Fourier matrices."""
     sizes = Counter()
     constants = "".join(re.findall(r"Constants: \[(.*?)\], Outputs", log))
     for shape, kind in re.findall(r"Dimensions: \[([\d,]+)\].*?Datatype: (\w+)", constants):

@@ -61,7 +61,7 @@ def fused(bundle, monkeypatch, all_threads):
 
 
 @pytest.mark.parametrize("kind", ["startse", "offline", "windows", "gentse", "codec"])
-def test_they_match_pytorch_and_any_number_of_threads_agree(fused, kind):
+def test_kernels_match_pytorch_and_any_number_of_threads_agree(fused, kind):
     folder = fused(kind)
     assert max(worst_errors(folder).values()) <= 2e-2
     one, three = (Extractor(folder, threads=threads) for threads in (1, 3))
@@ -85,7 +85,7 @@ def test_streams_in_a_batch_get_what_they_would_alone(fused):
         np.testing.assert_array_equal(found, expected)
 
 
-def test_it_draws_as_the_model_does_whether_steps_run_together_or_singly(fused):
+def test_the_decode_loop_samples_as_the_model_does_whether_steps_run_together_or_singly(fused):
     extractor, seen = Extractor(fused("startse"), threads=1), {}
     backend = extractor.backend
     for name in ("logits", "uniform", "tokens"):
@@ -123,7 +123,7 @@ def test_tokens_do_not_hide_a_nan(fused, kind, stack):
 
 @needs_fork
 @pytest.mark.parametrize("kind", ["startse", "windows"])
-def test_a_forked_process_gets_helpers_of_its_own(fused, kind):
+def test_a_forked_process_gets_workers_of_its_own(fused, kind):
     assert "streamtse-kernel_0" in run_forking_program(fused(kind))
 
 
@@ -139,18 +139,18 @@ def test_the_codec_matches_at_any_length_and_spreads_a_nan(fused, frames):
 
 
 @numba.njit(**OPTIONS)
-def times(x, memory, whole, scales, out):
-    matrix, words = matrix_at(view(memory, np.int8), 0), view(whole, np.int16)
+def times(x, memory, quantised, scales, out):
+    matrix, activations = matrix_at(view(memory, np.int8), 0), view(quantised, np.int16)
     (rows, inputs), columns = x.shape, out.shape[1]
     for row in range(rows):
-        own = view(x[row], np.float32)
-        scales[row] = quantise(own, inputs, matrix.limit, at(words, row * inputs))
+        floats = view(x[row], np.float32)
+        scales[row] = quantise(floats, inputs, matrix.limit, at(activations, row * inputs))
     factors, result = view(scales, np.float32), view(out, np.float32)
-    product(words, inputs, factors, rows, matrix, 0, columns // TILE, result, columns)
+    product(activations, inputs, factors, rows, matrix, 0, columns // TILE, result, columns)
 
 
-def product_error(x, layer, wide):
-    WeightsWriter(file := io.BytesIO(), {layer} if wide else set())._linear(layer)
+def product_error(x, layer, int16):
+    WeightsWriter(file := io.BytesIO(), {layer} if int16 else set())._linear(layer)
     out = np.zeros((len(x), tiles_for(layer.out_features) * TILE), np.float32)
     memory = np.frombuffer(file.getvalue(), np.uint8)
     times(x.numpy(), memory, np.zeros(x.numel() + 1, np.int16), np.zeros(len(x), "f4"), out)
@@ -158,46 +158,47 @@ def product_error(x, layer, wide):
 
 
 @given(st.integers(1, 14), st.integers(1, 300), st.integers(20, 200), st.booleans())
-def test_the_product_equals_pytorchs_at_any_size(rows, inputs, outputs, wide):
+def test_the_product_equals_pytorchs_at_any_size(rows, inputs, outputs, int16):
     torch.manual_seed(inputs)
-    error = product_error(torch.randn(rows, inputs), torch.nn.Linear(inputs, outputs), wide)
-    assert error < (1e-3 if wide else 1e-2)
+    error = product_error(torch.randn(rows, inputs), torch.nn.Linear(inputs, outputs), int16)
+    assert error < (1e-3 if int16 else 1e-2)
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_the_largest_sums_do_not_overflow(wide):
+def test_the_largest_sums_do_not_overflow(int16):
     layer = torch.nn.Linear(8_192, 3)
     torch.nn.init.ones_(layer.weight)
-    assert product_error(-torch.ones(2, 8_192), layer, wide) < 1e-3
+    assert product_error(-torch.ones(2, 8_192), layer, int16) < 1e-3
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
-def test_the_product_is_right_with_narrower_vectors_too():
+def test_the_product_is_right_with_avx2_and_portable_vectors_too():
     program = """
 import numba, numpy as np
 from numba.core.codegen import JITCPUCodegen
 from streamtse.kernels.cpu.tile import tile_product
 from streamtse.kernels.cpu.primitives import view
 
-def run(rows, x, cells, width, ones, out):
+def run(rows, x, weights, width, ones, out):
     x, ones, out = view(x, np.int16), view(ones, np.float32), view(out, np.float32)
-    cells = view(cells, np.int8)
-    tile_product(rows, x, 10, ones, cells, width, 5, cells, 0, ones, ones, 0, out, 64)
+    weights = view(weights, np.int8)
+    tile_product(rows, x, 10, ones, weights, width, 5, weights, 0, ones, ones, 0, out, 64)
 
-for features in ("", "+avx2" * ("+avx2" in JITCPUCodegen._get_host_cpu_features(None))):
+has_avx2 = "+avx2" in JITCPUCodegen._get_host_cpu_features(None)
+for features in ("", "+avx2" if has_avx2 else ""):
     JITCPUCodegen.magic_tuple = lambda _: ("", "", features)
     compiled, random = numba.njit(run), np.random.default_rng(0)
     for rows, kind in [(rows, kind) for rows in range(1, 7) for kind in ("i1", "i2")]:
         x, w = random.integers(-999, 999, (rows, 10)), random.integers(-127, 127, (10, 64))
-        cells = w.reshape(5, 2, 64).swapaxes(1, 2).astype(kind).ravel().view("u1")
+        weights = w.reshape(5, 2, 64).swapaxes(1, 2).astype(kind).ravel().view("u1")
         out = np.zeros((rows, 64), "f4")
-        compiled(rows, x.astype("i2"), cells, int(kind[1]), np.ones(64, "f4"), out)
+        compiled(rows, x.astype("i2"), weights, int(kind[1]), np.ones(64, "f4"), out)
         assert (out == x @ w + 1).all()
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-def test_exp_is_as_close_as_it_says():
+def test_exp_is_within_its_stated_error():
     x = np.linspace(-60, 60, 100_001, dtype=np.float32)
     found = numba.vectorize(["f4(f4)"])(lambda x: exp(x))(x)
     np.testing.assert_allclose(found, np.exp(x.astype(np.float64)), rtol=1e-5)

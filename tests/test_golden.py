@@ -1,4 +1,4 @@
-"""Upstream's tiny checkpoints, imported, against upstream's own outputs."""
+"""Imports upstream's tiny checkpoints, and compares our outputs with upstream's own."""
 
 import csv
 
@@ -71,10 +71,10 @@ def test_the_bundle_as_published_gives_upstreams_output(imported, bundle, golden
     output = torch.tensor(soundfile.read(tmp_path / "o.wav", dtype="float32")[0])
     assert_matches(output[None], golden["waveform_normalized"])
 
-    spoken, backend = [], Extractor(folder, threads=1).backend
-    watched = Extractor.from_backend(watching(backend, "arlm", "spoken", spoken))
+    generated, backend = [], Extractor(folder, threads=1).backend
+    watched = Extractor.from_backend(watching(backend, "arlm", "spoken", generated))
     watched.extract_as_published(golden["mix_wav"][0], golden["ref_wav"][0], top_k=1)
-    np.testing.assert_array_equal(spoken, [golden["greedy_tokens"]])
+    np.testing.assert_array_equal(generated, [golden["greedy_tokens"]])
 
     workspace = backend.workspace(["codec_segment"])
     for frames in (1, 2, 3):

@@ -1,4 +1,4 @@
-"""The decode kernels in Triton's interpreter, against PyTorch, and compiled for real cards."""
+"""Runs the decode kernels in Triton's interpreter against PyTorch, and compiles them for GPUs."""
 
 import pytest
 import torch

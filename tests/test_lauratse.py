@@ -52,7 +52,7 @@ def test_bundles_equal_the_whole_sequence_forward(bundle, chunk, precision, opti
 
 
 @pytest.mark.parametrize("chunk", [None, 560])
-def test_tensorrt_engines_build_and_follow_each_passages_length(bundle, request, chunk):
+def test_tensorrt_engines_build_and_follow_each_segments_length(bundle, request, chunk):
     pytest.importorskip("tensorrt_rtx")
     folder = bundle(None, chunk, "fp16", *CONTEXT, "--gpu", "sm89", **LAURA)
     expected = Extractor(folder, "cpu", 1).extract(MIXTURE[:50_000], VOICE)
@@ -68,8 +68,8 @@ def test_offline_output_is_as_long_as_its_input_however_that_arrives(offline, le
     mixture = MIXTURE[:length]
     whole = offline.extract(mixture, VOICE, rate)
     assert len(whole) == length
-    pieces = offline.extract_pieces(np.array_split(mixture, 7), VOICE, rate)
-    np.testing.assert_array_equal(np.concatenate([*pieces]), whole)
+    blocks = offline.extract_pieces(np.array_split(mixture, 7), VOICE, rate)
+    np.testing.assert_array_equal(np.concatenate([*blocks]), whole)
 
 
 @pytest.mark.parametrize("kind", ["offline", "live"])
@@ -82,16 +82,16 @@ def test_the_level_follows_the_mixture(request, kind):
 
 
 def test_a_long_recording_takes_flat_memory_and_segments_share_their_overlap(offline):
-    spoken = []
-    watched = Extractor.from_backend(watching(offline.backend, "arlm", "spoken", spoken))
+    generated = []
+    watched = Extractor.from_backend(watching(offline.backend, "arlm", "spoken", generated))
     tracemalloc.start()
     for _ in watched.extract_pieces(itertools.repeat(MIXTURE[:16_000], 60), VOICE):
         held, _ = tracemalloc.get_traced_memory()
-        if len(spoken) < 3:
+        if len(generated) < 3:
             early = held
     tracemalloc.stop()
     assert held < early + 4 * 4 * SEGMENT
-    for before, after in itertools.pairwise(spoken):
+    for before, after in itertools.pairwise(generated):
         np.testing.assert_array_equal(before[:, -OVERLAP // 640 :], after[:, : OVERLAP // 640])
 
 
@@ -124,13 +124,13 @@ def test_a_segment_starts_at_the_last_ones_level_and_ends_at_its_own():
 
 
 def test_live_chunks_reread_a_bounded_window_and_keep_their_tokens(live):
-    spoken = []
-    watched = Extractor.from_backend(watching(live.backend, "arlm", "spoken", spoken))
+    generated = []
+    watched = Extractor.from_backend(watching(live.backend, "arlm", "spoken", generated))
     with watched.open(VOICE) as stream:
         sizes = [len(stream.push(chunk)) for chunk in MIXTURE[: 6 * CHUNK].reshape(6, -1)]
     assert sizes == [CHUNK - live.delay_samples] + [CHUNK] * 5
-    assert [tokens.shape[1] for tokens in spoken] == [14, 28, 42, 42, 42, 42]
-    for before, after in itertools.pairwise(spoken):
+    assert [tokens.shape[1] for tokens in generated] == [14, 28, 42, 42, 42, 42]
+    for before, after in itertools.pairwise(generated):
         np.testing.assert_array_equal(before[:, 14 - after.shape[1] :], after[:, :-14])
 
 
@@ -142,7 +142,7 @@ def test_a_model_that_only_wants_to_stop_still_gives_output():
     assert extractor.extract(MIXTURE[:9_000], VOICE)[-640:].any()
 
 
-def test_what_a_bundle_cannot_do_is_refused_with_the_cure(offline, live):
+def test_what_a_bundle_cannot_do_is_refused_with_advice(offline, live):
     with pytest.raises(SettingError, match="cannot stream"):
         offline.open(VOICE)
     with pytest.raises(SettingError, match="--offline"):

@@ -32,14 +32,14 @@ def test_a_query_sees_the_prefix_and_kept_chunks_as_one_sequence(
     block, blocks, chunks, length, causal
 ):
     layout = Layout(block, blocks, 3, causal)
-    places = layout.places(chunks * block, "cpu")
-    view = layout.view(places, places, torch.tensor([length]), 0)
+    positions = layout.positions(chunks * block, "cpu")
+    mask = layout.attention_mask(positions, positions, torch.tensor([length]), 0)
     for query in range(chunks * block):
         chunk = query // block
         end = query + 1 if causal else (chunk + 1) * block
         kept = [*range(3 - length, 3), *range(3 + max(chunk - blocks + 1, 0) * block, 3 + end)]
-        assert (view.mask[0, 0, query] == 0).nonzero()[:, 0].tolist() == kept
-        distances = [layout.distances[i] for i in view.distance[0, 0, query, kept]]
+        assert (mask.additive[0, 0, query] == 0).nonzero()[:, 0].tolist() == kept
+        distances = [layout.distances[i] for i in mask.distance[0, 0, query, kept]]
         assert distances == [kept.index(3 + query) - i for i in range(len(kept))]
 
 
@@ -54,7 +54,7 @@ def test_a_query_sees_the_prefix_and_kept_chunks_as_one_sequence(
     ],
 )
 def test_cached_steps_equal_the_whole_sequence(chunk_ms, context, changes, monkeypatch):
-    # Far enough for the position to fold back too.
+    # Run far enough that the chunk counter wraps around too.
     monkeypatch.setattr("streamtse.export.parity.compare.CHUNKS_AFTER_WRAP", 8)
     model = tiny_model(**changes)
     backend = TorchBackend(steps_for(model, Chunking(chunk_ms, context)))
@@ -78,7 +78,7 @@ def run_slots(steps, references, chunks, active):
 
 @pytest.mark.parametrize("changes", [{}, STARTER_LIKE])
 @torch.inference_mode()
-def test_slots_are_independent_and_may_sit_chunks_out(changes):
+def test_slots_are_independent_and_may_skip_chunks(changes):
     steps = steps_for(tiny_model(**changes), Chunking(160, 0.4))
     generator = torch.Generator().manual_seed(0)
     references = torch.randn(2, 94 * 256, generator=generator)
@@ -147,8 +147,10 @@ def test_envelope_codec_rebuilds_the_mixture_through_an_open_filter():
 @given(seed=st.integers(0, 999))
 def test_no_hop_is_louder_than_the_mixture(seed):
     random = np.random.default_rng(seed)
-    piece, mixture = torch.tensor(random.normal(size=(2, 1, 9, 256)) * random.random((2, 1, 9, 1)))
-    limited = limit(piece.flatten(1), mixture.flatten(1)).view_as(piece)
+    decoded, mixture = torch.tensor(
+        random.normal(size=(2, 1, 9, 256)) * random.random((2, 1, 9, 1))
+    )
+    limited = limit(decoded.flatten(1), mixture.flatten(1)).view_as(decoded)
     assert (limited.norm(dim=2) <= mixture.norm(dim=2) * (1 + 1e-9)).all()
 
 

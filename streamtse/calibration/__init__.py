@@ -1,1 +1,1 @@
-"""Choosing number formats, and the audio that they are judged on."""
+"""Chooses each layer's number format, by measuring the model on calibration audio."""

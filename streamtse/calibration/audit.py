@@ -1,4 +1,4 @@
-"""Runs speech through a model, and measures each layer's range and its error when narrowed."""
+"""Runs speech through a model, and measures each layer's range and its quantisation error."""
 
 import copy
 import math
@@ -18,12 +18,15 @@ from streamtse.model.base import Model
 from streamtse.model.layers.stack import Attention
 
 CLIP_MS = 2_400
-# A stack runs twice, on the reference and the mixture. The codec's later calls add little.
+# Errors are measured on this many calls of a layer. A stack runs twice, on the reference and on the
+# mixture, and the codec's later calls add little.
 MEASURED_CALLS = 2
 
 
 @dataclass
 class LayerAudit:
+    """One layer's largest absolute values, and its relative output error in FP16 and INT8."""
+
     input_peak: float = 0.0
     peak: float = 0.0  # of its input, weights and output
     score_peak: float = 0.0  # a bound on the attention scores that its output leads to
@@ -33,7 +36,10 @@ class LayerAudit:
 
 
 def quantisable_layers(model: Model) -> dict[str, nn.Module]:
-    """The layers with weight matrices. Features, norms and the residual stream are always FP32."""
+    """Return by name the exported layers that have weight matrices, and so can be quantised.
+
+    Features, norms and the residual stream are always FP32.
+    """
     return {
         name: module
         for name, module in model.named_modules()
@@ -50,9 +56,13 @@ def audit(
     speech: Path | None,
     on_gpu: bool,
     int8: bool,
-    exact_inputs: Collection[str] = (),
+    weight_only: Collection[str] = (),
 ) -> dict[str, LayerAudit]:
-    """The layers in `exact_inputs` narrow only their weights."""
+    """Run the model on calibration audio, and return each quantisable layer's measurements.
+
+    FP16 errors are measured if `on_gpu`, and INT8 errors if `int8`. For the layers named in
+    `weight_only`, the INT8 error comes from quantising the weights and not the activations.
+    """
     if isinstance(chunking, Offline):
         chunking = Chunking(CLIP_MS // 2, CLIP_MS / 1000)
     samples = max(CLIP_MS // chunking.chunk_ms, 2) * chunking.samples
@@ -64,7 +74,7 @@ def audit(
     audits = {name: LayerAudit() for name in layers}
     hooks = []
     for name, layer in layers.items():
-        measure = partial(_measure, audits[name], on_gpu, int8, name in exact_inputs)
+        measure = partial(_measure, audits[name], on_gpu, int8, name in weight_only)
         hooks.append(layer.register_forward_hook(measure))
         attention = model.get_submodule(name.rpartition(".")[0])
         if isinstance(attention, Attention) and layer is attention.query_key_value:
@@ -83,11 +93,12 @@ def _measure(
     found: LayerAudit,
     on_gpu: bool,
     int8: bool,
-    exact: bool,
+    weight_only: bool,
     layer: nn.Module,
     inputs: Any,
     output: Any,
 ) -> None:
+    """Update a layer's audit from one of its calls. This is a forward hook."""
     x, y = inputs[0], _first(output)
     found.input_peak = max(found.input_peak, _peak(x))
     found.peak = max(found.peak, found.input_peak, _peak(y))
@@ -95,22 +106,27 @@ def _measure(
     if found.calls > MEASURED_CALLS:
         return
     found.peak = max(found.peak, *map(_peak, layer.parameters()))
+    # Silence and full-scale noise count towards the ranges, but not towards the errors.
     x, y = x[:-EXTREME_ROWS], y[:-EXTREME_ROWS]
     if on_gpu:
         rounded = _as_fp16(_run_rounded(layer, _as_fp16, _as_fp16(x)))
         found.fp16_error = max(found.fp16_error, _error(rounded, y))
     if int8:
-        # TensorRT's steps are fixed and symmetric. The CPU's span each input as it comes.
+        # TensorRT's activation scales are fixed and symmetric. On the CPU they are dynamic, and
+        # cover each input from its minimum to its maximum.
         span = (
             2 * found.input_peak if on_gpu else float(x.max().clamp(min=0) - x.min().clamp(max=0))
         )
         step = span / (2 * SYMMETRIC_LIMIT) + SMALLEST_SCALE
-        weights = partial(_as_int8, layer, SYMMETRIC_LIMIT if on_gpu or exact else STORED_LIMIT)
-        rounded = _run_rounded(layer, weights, x if exact else (x / step).round() * step)
+        weights = partial(
+            _as_int8, layer, SYMMETRIC_LIMIT if on_gpu or weight_only else STORED_LIMIT
+        )
+        rounded = _run_rounded(layer, weights, x if weight_only else (x / step).round() * step)
         found.int8_error = max(found.int8_error, _error(rounded, y))
 
 
 def _bound_scores(found: LayerAudit, attention: Attention, *call: Any) -> None:
+    """Record an upper bound on the attention scores, from the norms of the queries and keys."""
     heads = call[2].unflatten(2, (3, attention.heads, -1))
     query, key, _ = heads.norm(dim=4).amax((0, 1))
     query = query + attention.content_bias.norm(dim=1) + attention.position_bias.norm(dim=1)
@@ -120,10 +136,11 @@ def _bound_scores(found: LayerAudit, attention: Attention, *call: Any) -> None:
 
 
 def _run_rounded(layer: nn.Module, round_weights: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    twin = copy.deepcopy(layer, {id(layer._forward_hooks): {}})
-    for weight in twin.parameters():
+    """Run a copy of the layer that has rounded weights and no hooks."""
+    rounded_layer = copy.deepcopy(layer, {id(layer._forward_hooks): {}})
+    for weight in rounded_layer.parameters():
         weight.copy_(round_weights(weight))
-    return _first(twin(x))
+    return _first(rounded_layer(x))
 
 
 def _as_fp16(x: Tensor) -> Tensor:
@@ -131,12 +148,14 @@ def _as_fp16(x: Tensor) -> Tensor:
 
 
 def _as_int8(layer: nn.Module, limit: int, weight: Tensor) -> Tensor:
+    """Quantise a weight with one scale for each output, and dequantise it. Biases are kept."""
     if weight.ndim == 1:
         return weight
-    outputs_first = weight.transpose(0, int(isinstance(layer, nn.ConvTranspose1d)))
+    output_axis = 1 if isinstance(layer, nn.ConvTranspose1d) else 0
+    outputs_first = weight.transpose(0, output_axis)
     matrix, scale = quantise(outputs_first.flatten(1), 1, limit)
     rounded = (matrix * scale).view(outputs_first.shape)
-    return rounded.transpose(0, int(isinstance(layer, nn.ConvTranspose1d)))
+    return rounded.transpose(0, output_axis)
 
 
 def _first(output: Any) -> Tensor:

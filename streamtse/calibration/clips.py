@@ -11,11 +11,15 @@ from streamtse.runtime.voice import Voice
 from streamtse.starter import DEMO_RECORDINGS
 
 MAX_FILES = 8
+# The last two mixtures are not speech, but silence and full-scale noise.
 EXTREME_ROWS = 2
 
 
 def calibration_audio(speech: Path | None, samples: int, reference: int) -> tuple[Samples, Samples]:
-    """Mixtures and references, one to a row. The last mixtures are silence and full-scale noise."""
+    """Return mixtures [rows, samples] and references [rows, reference] to calibrate on.
+
+    They are made from the file or folder `speech`, or by default from the demo's recordings.
+    """
     files = [DEMO_RECORDINGS / "woman.ogg", DEMO_RECORDINGS / "man.ogg"]
     if speech is not None:
         files = audio_files(speech) if speech.is_dir() else [speech]

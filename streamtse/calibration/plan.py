@@ -16,15 +16,17 @@ from streamtse.model.base import Model
 from streamtse.model.codecs.seanet import SeanetDecoder
 from streamtse.model.layers.stack import Stack
 
-# FP16 ends at 65,504. The rest is room for audio unlike the calibration's.
+# FP16 overflows above 65,504. This leaves headroom for audio unlike the calibration's.
 MAX_FP16_PEAK = 8_192
-# Scores are exponents: at this size FP16's steps already change a weight by two thirds.
+# Softmax exponentiates the scores. At this size, one FP16 rounding step in a score already changes
+# its attention weight by two thirds.
 MAX_FP16_SCORE = 512
 MAX_FP16_ERROR = 2e-3
 MAX_INT8_ERROR = 2.5e-2
 # Below this many weights, a convolution in INT8 adds error and saves almost no time.
 MIN_INT8_CONV_WEIGHTS = 90_000
-# What these lose reaches every later layer, and they take a small part of the time.
+# These linear layers are never INT8: their error would reach every later layer, and they take only
+# a small part of the time.
 SENSITIVE_LAYERS = r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
 # Smaller stacks, or a smaller codec, take too little time to be worth loading Numba for.
 MIN_FUSED_WEIGHTS = 1_000_000
@@ -32,18 +34,23 @@ MIN_FUSED_WEIGHTS = 1_000_000
 
 @dataclass
 class Plan:
+    """The number format of each layer, with the measurements and reasons behind it."""
+
     audits: dict[str, LayerAudit] = field(default_factory=dict)
     formats: dict[str, str] = field(default_factory=dict)
-    reasons: dict[str, str] = field(default_factory=dict)  # for each layer that was kept wider
+    reasons: dict[str, str] = field(default_factory=dict)  # why a layer needs higher precision
     fused: list[str] = field(default_factory=list)  # modules that the CPU's kernels run
 
-    def in_a_kernel(self, layer: str) -> bool:
+    def is_fused(self, layer: str) -> bool:
+        """Return whether this layer runs inside one of the CPU's fused kernels."""
         return layer.startswith(tuple(f"{name}.layers." for name in self.fused))
 
-    def wider_layers(self) -> dict[str, str]:
+    def higher_precision_layers(self) -> dict[str, str]:
+        """Return the format of each layer that failed a limit, and so kept a higher precision."""
         return {name: self.formats[name] for name in self.reasons}
 
     def text(self) -> str:
+        """Return the report: a table by stage, and then each higher-precision layer's reason."""
         rows = []
         for stage in dict.fromkeys(name.split(".")[0] for name in self.formats):
             names = [name for name in self.formats if name.startswith(f"{stage}.")]
@@ -64,17 +71,18 @@ def calibrate(
     on_gpu: bool,
     speech: Path | None = None,
 ) -> Plan:
+    """Choose each layer's format: `precision` where that is accurate enough, or else higher."""
     if precision == "fp32":
         return Plan()
     plan = Plan(fused=[] if on_gpu else _fusable(model))
-    exact = set(filter(plan.in_a_kernel, quantisable_layers(model)))
-    plan.audits = audit(model, chunking, speech, on_gpu, precision == "int8", exact)
+    weight_only = set(filter(plan.is_fused, quantisable_layers(model)))
+    plan.audits = audit(model, chunking, speech, on_gpu, precision == "int8", weight_only)
     for name, layer in quantisable_layers(model).items():
         found = plan.audits[name]
-        plan.formats[name] = "fp16" if on_gpu else "int16" if name in exact else "fp32"
+        plan.formats[name] = "fp16" if on_gpu else "int16" if name in weight_only else "fp32"
         if on_gpu and (fault := _fp16_fault(found)):
             plan.formats[name], plan.reasons[name] = "fp32", fault
-        elif precision == "int8" and _gains_from_int8(name, layer, name in exact):
+        elif precision == "int8" and _gains_from_int8(name, layer, name in weight_only):
             if found.int8_error <= MAX_INT8_ERROR:
                 plan.formats[name] = "int8"
             else:
@@ -83,6 +91,7 @@ def calibrate(
 
 
 def _fusable(model: Model) -> list[str]:
+    """Return the names of the stacks and decoders that should run as the CPU's fused kernels."""
     stacks = {name: x for name, x in model.named_children() if isinstance(x, Stack)}
     codecs = {name: x for name, x in model.named_modules() if isinstance(x, SeanetDecoder)}
     plain = not any(stack.config.conv_kernel for stack in stacks.values())
@@ -96,6 +105,7 @@ def _fusable(model: Model) -> list[str]:
 
 
 def _fp16_fault(found: LayerAudit) -> str | None:
+    """Return why a layer cannot run in FP16, or None if it can."""
     if found.peak > MAX_FP16_PEAK:
         return f"it reaches {found.peak:.3g}"
     if found.score_peak > MAX_FP16_SCORE:
@@ -105,7 +115,7 @@ def _fp16_fault(found: LayerAudit) -> str | None:
     return None
 
 
-def _gains_from_int8(name: str, layer: nn.Module, in_a_kernel: bool) -> bool:
+def _gains_from_int8(name: str, layer: nn.Module, is_fused: bool) -> bool:
     if isinstance(layer, nn.Linear):
         return not re.fullmatch(SENSITIVE_LAYERS, name)
-    return in_a_kernel and sum(map(torch.numel, layer.parameters())) >= MIN_INT8_CONV_WEIGHTS
+    return is_fused and sum(map(torch.numel, layer.parameters())) >= MIN_INT8_CONV_WEIGHTS

@@ -11,7 +11,7 @@ PITCHES_HZ = (120.0, 210.0)
 
 
 def babble(samples: int, pitch_hz: float, seed: int) -> Samples:
-    """Syllables of a gliding buzz through three resonances, with some pauses."""
+    """Synthesise speech-like audio [samples]: a gliding pitch, three formants and some pauses."""
     random = np.random.default_rng(seed)
     hertz = np.fft.rfftfreq(SYLLABLE_SAMPLES, 1 / SAMPLE_RATE)
     syllables = []
@@ -29,6 +29,6 @@ def babble(samples: int, pitch_hz: float, seed: int) -> Samples:
 
 
 def synthetic_case(samples: int, seed: int = 0) -> tuple[Samples, Samples]:
-    """A mixture of a low and a high voice, and a 4 s reference of the low one."""
+    """Return a mixture [samples] of a low and a high voice, and a 4 s reference of the low one."""
     low, high = (babble(samples, pitch, 3 * seed + i) for i, pitch in enumerate(PITCHES_HZ))
     return low + high, babble(4 * SAMPLE_RATE, PITCHES_HZ[0], 3 * seed + 2)

@@ -1,1 +1,1 @@
-"""From the PyTorch model to a checked bundle."""
+"""Exports a PyTorch model as a bundle, and checks the bundle against the model."""

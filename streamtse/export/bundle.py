@@ -123,7 +123,7 @@ def _write_graphs(
         fixed_batch=target.gpu is not None,
         batched=batched,
         fused=fused,
-        higher_precision_layers=plan.wider_layers(),
+        higher_precision_layers=plan.higher_precision_layers(),
         kernels=kernels,
     ).write(folder)
 

@@ -1,4 +1,4 @@
-"""What an export is for: a backend, a GPU or the CPU, and a precision."""
+"""Chooses what an export is for: a backend, a GPU or the CPU, and a precision."""
 
 import importlib.util
 import math
@@ -13,12 +13,15 @@ from streamtse.runtime.manifest import check_max_streams
 
 VOLTA = "sm70"
 IN_PLACE_OPSET, OLD_OPSET = 24, 20
-# A GPU pays for a batch's empty slots too, so many streams are split into several.
+# The most streams in a batch. A GPU computes a batch's empty slots too, so a large number of
+# streams is split into several batches.
 GPU_SLOTS, CPU_SLOTS = 64, 8
 
 
 @dataclass(frozen=True)
 class Target:
+    """The backend, device and precision of an export. `gpu` is an architecture such as "sm89"."""
+
     backend: str = "onnx"
     gpu: str | None = None
     precision: str = "int8"
@@ -26,13 +29,17 @@ class Target:
 
     @property
     def slots(self) -> int:
-        """Streams in a batch: as few batches as will hold them all, of equal size."""
+        """The streams in a batch, when `max_streams` is split into the fewest equal batches."""
         streams = self.max_streams or 1
         return math.ceil(streams / math.ceil(streams / (GPU_SLOTS if self.gpu else CPU_SLOTS)))
 
     @property
     def opset(self) -> int:
-        """TensorRT 10.4, the last for Volta, parses 20. CUDA in ONNX Runtime covers 20 best too."""
+        """The ONNX opset to export.
+
+        It is 20 for Volta, whose last TensorRT (10.4) parses that, and for ONNX Runtime's CUDA
+        provider, which covers that best. Otherwise it is 24, which can update a KV cache in place.
+        """
         old = self.gpu == VOLTA or (self.gpu and self.backend == "onnx")
         return OLD_OPSET if old else IN_PLACE_OPSET
 
@@ -42,12 +49,14 @@ class Target:
 
 
 def parse_gpu(name: str) -> str:
+    """Normalise an architecture such as "8.9" or "sm_89" to "sm89"."""
     if not (match := re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", name.lower())) or int(match[1]) < 7:
         raise SettingError(f"--gpu is {name!r}. Give an architecture from sm70 on, such as sm89.")
     return f"sm{match[1]}{match[2]}"
 
 
 def local_device() -> Device | None:
+    """Return this machine's first GPU, or None if it has no usable one."""
     try:
         return Device(0)
     except BackendError:
@@ -57,7 +66,10 @@ def local_device() -> Device | None:
 def choose_target(
     backend: str | None, gpu: str | None, precision: str | None, max_streams: int | None = None
 ) -> Target:
-    """Fill in what was left out. A GPU is the default where one and its libraries are at hand."""
+    """Fill in the options that are None, and refuse combinations that cannot work.
+
+    The default is the local GPU, if there is one and a library for it is installed.
+    """
     has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
     only_tensorrt = has_tensorrt and not importlib.util.find_spec("onnxruntime")
     if gpu is None and (backend == "tensorrt" or (backend is None and only_tensorrt)):

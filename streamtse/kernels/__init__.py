@@ -1,1 +1,1 @@
-"""Hand-written kernels that stand in for parts of a graph: Numba's for CPUs, Triton's for GPUs."""
+"""Hand-written kernels that replace parts of a graph: in Numba for CPUs, and in Triton for GPUs."""

@@ -1,4 +1,8 @@
-"""For the families that read a passage whole: sizes that vary, and caches filled in order."""
+"""Steps for the families that read a whole segment at once, and then generate its tokens.
+
+Segments differ in length, so these graphs have dynamic axes. A prefill fills the KV cache from the
+front, and each decode step appends one position.
+"""
 
 from typing import Any
 
@@ -14,30 +18,40 @@ from streamtse.model.layers.stack import LAST
 from streamtse.model.steps import State, Steps, at_frame
 
 EXTRA_POSITIONS = 4  # three markers, and the spare distance of `Ring.span`
-USUAL_SECONDS = 5
+# The length of segment that TensorRT tunes its engines for.
+TYPICAL_SECONDS = 5
 
 
 class SegmentSteps(Steps):
+    """Provides the prefill, the decode step and the dynamic axes that these families share.
+
+    Bundles store these names: the buffer "spoken" holds the generated tokens of the last stage to
+    finish, and the size "rows" is the number of positions in a KV cache.
+    """
+
     def __init__(self, model: Any, chunking: Any, attention: type[CachedAttention]) -> None:
         super().__init__(model, chunking)
         self.attention = attention
 
-    def _ring(self, stack: str, places: int) -> Ring:
-        layout = Layout(places + 1, causal=False)
+    def _ring(self, stack: str, positions: int) -> Ring:
+        """Describe a stack's KV cache as a ring with a single block, which never wraps."""
+        layout = Layout(positions + 1, causal=False)
         return Ring(stack, self.model.get_submodule(stack), layout, self.attention)
 
-    def _declare(self, most: dict[str, int], cached: list[Ring], hop: int) -> None:
-        """The sizes that vary, and the tensors of every family that they shape."""
+    def _declare(self, maxima: dict[str, int], cached: list[Ring], hop: int) -> None:
+        """Record each dynamic size's range, and the dynamic axes that every family has."""
         self.cached = cached
         if not self.attention.fixed_rows:
-            most = most | {"rows": cached[0].layout.capacity}
+            maxima = maxima | {"rows": cached[0].layout.capacity}
             for name in self.caches(1):
                 axis = self.attention.row_axis(name.rpartition(".")[2])
                 self.dynamic_axes[name] = DynamicAxis(axis, "rows")
             for ring in cached:
                 self.dynamic_axes |= dict.fromkeys(step_tables(ring, 2), DynamicAxis(3, "rows"))
-        usual = min(USUAL_SECONDS / self.chunking.context_seconds, 1)
-        self.sizes = {name: [1, max(round(usual * size), 2), size] for name, size in most.items()}
+        typical_share = min(TYPICAL_SECONDS / self.chunking.context_seconds, 1)
+        self.sizes = {
+            name: [1, max(round(typical_share * size), 2), size] for name, size in maxima.items()
+        }
         self.dynamic_axes |= {name: DynamicAxis(1, name) for name in ("reference", "prompt")}
         self.dynamic_axes["spoken"] = DynamicAxis(1, "frames")
         if self.offline:
@@ -46,20 +60,22 @@ class SegmentSteps(Steps):
     def caches(self, slots: int) -> Tensors:
         return {name: x for ring in self.cached for name, x in ring.caches(slots).items()}
 
-    def _most(self, size: str) -> int:
+    def _max_size(self, size: str) -> int:
         return self.sizes[size][2]
 
     def _prefill(
         self, ring: Ring, state: State, x: Tensor, causal_from: int
     ) -> tuple[Tensor, Tensors]:
-        """The stack's last output, and the state that its steps go on from."""
+        """Run a prefill. Return the last position's output, and the state for the decode steps."""
         memory = Prefill(ring, x, self.attention.query_parts, causal_from, state)
         output = self.model.get_submodule(ring.name)(x, memory, LAST)
         tables = {} if self.attention.fixed_rows else self._tables(ring, state)
+        # Derived from an input, because a constant could not be a graph output.
         length = state["top_k"] - state["top_k"] + x.shape[1]
         return output, {"length": length, **memory.updates, **tables}
 
     def _step(self, ring: Ring, state: State, x: Tensor) -> tuple[Tensor, Tensors]:
+        """Run a decode step on `x` [slots, 1, inputs]. Return its output and the updated caches."""
         tables = self._tables(ring, state) if self.attention.fixed_rows else state
         memory = DecodeStep(ring, state, tables)
         return self.model.get_submodule(ring.name)(x, memory), memory.updates
@@ -70,7 +86,7 @@ class SegmentSteps(Steps):
         return step_tables(ring, state[f"{ring.name}.0.value"].shape[2])
 
     @staticmethod
-    def _last_drawn(state: State) -> Tensor:
+    def _last_tokens(state: State) -> Tensor:
         return at_frame(state["tokens"], (state["frame"] - 1).clamp(min=0))
 
     def _draw_first(self, state: State, logits: Tensor) -> Tensors:
@@ -79,5 +95,6 @@ class SegmentSteps(Steps):
         return self._draw(state, logits, frame, tokens)
 
     def _levelled(self, state: State, decoded: Tensor) -> Tensor:
+        """Match the decoded segment's level to the mixture and to the previous segment."""
         overlap = self.chunking.overlap_samples  # type: ignore[union-attr]
         return levelled_segment(decoded, state["mixture"], state["loudness"], overlap)

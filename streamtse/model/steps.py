@@ -1,7 +1,8 @@
-"""A model as cached steps. Each graph maps named tensors to named tensors.
+"""The base class for running a model as cached steps, each of which is exported as one graph.
 
-A graph that returns a name it has read updates that state. All state starts at zero, apart from
-what enrolment gives.
+A graph is a method from named tensors to named tensors. If it returns a name that it has read, it
+updates that state. All state starts at zero, apart from what enrolment fills in. Every tensor's
+first axis is `slots`, with one slot for each stream in a batch.
 """
 
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ State = Mapping[str, Tensor]
 
 
 class Steps(nn.Module):
-    """What every family's steps share: drawing tokens, and turning a chunk's latents into sound."""
+    """Holds what every family's steps share: sampling tokens, and decoding latents to audio."""
 
     model: Any
     decoding: DecodingSpec | None = None  # for the families that encode each segment afresh
@@ -31,13 +32,13 @@ class Steps(nn.Module):
         model.config.require_cacheable()
         self.model, self.chunking = model, chunking
         self.offline = isinstance(chunking, Offline)
-        # Sizes that vary at run time, each as [least, usual, most], and the tensors they shape.
+        # Each dynamic size as [minimum, typical, maximum], and each tensor's dynamic axis.
         self.sizes: dict[str, list[int]] = {}
         self.dynamic_axes: dict[str, DynamicAxis] = {}
 
     @property
     def delay_samples(self) -> int:
-        """The samples that a stream holds back after each chunk."""
+        """The number of samples that a stream holds back after each chunk."""
         return spec.delay if (spec := self.model.codec_spec) else MEL_HOP
 
     @property
@@ -46,18 +47,19 @@ class Steps(nn.Module):
         return "codec_first" if self.model.codec.first_chunk_differs else "codec"
 
     def programs(self) -> dict[str, list[str]]:
-        """The lists of graphs that the runtime runs."""
+        """Return the runtime's programs by name. Each is a list of graphs to run in order."""
         raise NotImplementedError
 
     def caches(self, slots: int) -> Tensors:
-        """The state that is updated in place, as shapes and types only."""
+        """Return the KV caches, which are updated in place, as meta tensors (shapes and types)."""
         raise NotImplementedError
 
     def inputs(self, slots: int) -> Tensors:
-        """The host's inputs and all state, at their largest, as shapes and types only."""
+        """Return all inputs and state at their largest, as meta tensors (shapes and types)."""
         raise NotImplementedError
 
     def zeros(self, slots: int) -> Tensors:
+        """Return all inputs and state as zeros on the model's device."""
         device = self.model.device
         return {name: torch.zeros_like(x, device=device) for name, x in self.inputs(slots).items()}
 
@@ -70,24 +72,24 @@ class Steps(nn.Module):
         return self._shaped(slots, torch.float32, **shapes, tail=(self.delay_samples,))
 
     def _draw(self, state: State, logits: Tensor, frame: Tensor, tokens: Tensor) -> Tensors:
-        """Fill in `tokens` at `frame`, and move on to the next."""
+        """Sample from `logits` into `tokens` [slots, frames, books] at `frame`, and advance it."""
         uniform = at_frame(state["uniform"], frame)
         drawn = sample(logits, uniform, state["top_k"], self.model.config.top_k)
         here = torch.arange(tokens.shape[1], device=frame.device)[:, None] == frame[:, None, None]
         return {"tokens": torch.where(here, drawn, tokens), "frame": frame + 1}
 
     def codec(self, state: State, first: bool = False) -> Tensors:
-        """The graph that turns a chunk's latents into its output."""
+        """Decode a chunk's `latents` [slots, frames, dimension] to `output` [slots, samples]."""
         codec = self.model.codec
         samples, updates = codec.step(state["latents"], state[codec.conditioning], state, first)
         return self._finish_chunk(state, samples, updates)
 
     def codec_first(self, state: State) -> Tensors:
-        """`codec` for a stream's first chunk, where the codec needs a graph of its own."""
+        """Run `codec` for a stream's first chunk, for codecs that need a separate graph there."""
         return self.codec(state, first=True)
 
     def _finish_chunk(self, state: State, samples: Tensor, updates: Tensors) -> Tensors:
-        """Overlap-add a chunk's samples to the tail of the last, and apply the state's updates."""
+        """Overlap-add a chunk's samples to the previous chunk's tail, and update the state."""
         results = {"output": samples}
         if delay := self.delay_samples:
             length = samples.shape[1] - delay
@@ -100,4 +102,5 @@ class Steps(nn.Module):
 
 
 def at_frame(x: Tensor, frame: Tensor) -> Tensor:
+    """Select each slot's `frame` [slots] from `x` [slots, frames, n], giving [slots, 1, n]."""
     return x.gather(1, frame[:, None, None].expand(-1, 1, x.shape[2]))

@@ -116,18 +116,19 @@ class FusedAttention(CachedAttention):
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
 
-    def forward(self, heads: Heads, cache: Tensors, view: AttentionMask) -> Tensor:
+    def forward(self, heads: Heads, cache: Tensors, mask: AttentionMask) -> Tensor:
         query = heads.position_query
         one_query = statically_known_true(query.shape[0] * query.shape[2] == 1)
         static_table = isinstance(cache["table"].shape[-1], int)
         if not (one_query and static_table):
-            return super().forward(heads, cache, view)
-        # For one query, looking up the table and not its scores lets TensorRT fuse two layers.
+            return super().forward(heads, cache, mask)
+        # For one query, gathering from the table before the product, and not from the scores after
+        # it, lets TensorRT fuse two layers.
         table = cache["table"].flatten(0, -3).mT.contiguous()
-        shape = (len(table), view.distance.shape[3], table.shape[2])
-        rows = onnx_node("Gather", (table, view.distance.flatten()), table.dtype, shape, axis=1)
+        shape = (len(table), mask.distance.shape[3], table.shape[2])
+        rows = onnx_node("Gather", (table, mask.distance.flatten()), table.dtype, shape, axis=1)
         bias = (rows * query[0]).sum(2, dtype=torch.float32)[None, :, None]
-        bias = (bias if view.mask is None else bias + view.mask).to(query.dtype)
+        bias = (bias if mask.additive is None else bias + mask.additive).to(query.dtype)
         return F.scaled_dot_product_attention(
             heads.content_query, cache["key"], cache["value"], bias
         )

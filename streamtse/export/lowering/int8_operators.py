@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, quantise
 from streamtse.export.lowering.operators import onnx_node, tensor_scatter
-from streamtse.model.cache.layout import HIDDEN, AttentionMask
+from streamtse.model.cache.layout import MASKED, AttentionMask
 from streamtse.model.cache.ring import CachedAttention, Tensors
 from streamtse.model.layers.stack import Attention, Heads
 
@@ -68,7 +68,7 @@ class Int8Attention(CachedAttention):
         super().__init__(attention, distances)
         # Masked keys look up one extra distance, which saves a pass to add the mask.
         table = F.pad(self.table, (0, 1))
-        mask_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=HIDDEN)
+        mask_bias = F.pad(torch.zeros(len(distances)), (0, 1), value=MASKED)
         # The two queries differ by a constant, so a step need only quantise one.
         difference = (attention.position_bias - attention.content_bias).detach()[:, None]
         matrix, scale = quantise(table, 1)
@@ -102,7 +102,7 @@ class Int8Attention(CachedAttention):
     def _mask_bias_for(self, table: Tensor) -> Tensor:
         return self.mask_bias[-table.shape[-1] :]
 
-    def forward(self, heads: Heads, cache: Tensors, view: AttentionMask) -> Tensor:
+    def forward(self, heads: Heads, cache: Tensors, mask: AttentionMask) -> Tensor:
         table, scale = cache["table"], cache["table_scale"]
         if statically_known_true(heads.content_query.shape[2] == 1):
             row = _QuantisedRow(heads.content_query)
@@ -113,9 +113,9 @@ class Int8Attention(CachedAttention):
             by_distance = int8_matmul(
                 heads.position_query, table, scale, self._mask_bias_for(table)
             )
-        index = view.distance
-        if view.mask is not None:
-            index = torch.where(view.mask < 0, table.shape[-1] - 1, index)
+        index = mask.distance
+        if mask.additive is not None:
+            index = torch.where(mask.additive < 0, table.shape[-1] - 1, index)
         inputs = (by_distance, index.int().expand_as(scores))
         bias = onnx_node("GatherElements", inputs, scores.dtype, scores.shape, axis=3)
         return (scores + bias).softmax(3) @ cache["value"]
@@ -138,6 +138,7 @@ class _QuantisedRow:
         self.quantised = (row / self.scale + (ZERO_POINT + 0.5)).byte()
 
     def matmul(self, matrix: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+        """Multiply by INT8 `matrix` [..., inputs, outputs], giving FP32 [..., 1, outputs]."""
         shape = (*self.quantised.shape[:-1], matrix.shape[-1])
         product = onnx_node("MatMulInteger", (self.quantised, matrix), torch.int32, shape)
         return (product - offset).float() * scale * self.scale

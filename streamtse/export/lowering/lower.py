@@ -1,4 +1,4 @@
-"""Rewrites a copy of the one model into the operators and number formats that suit a target."""
+"""Rewrites a copy of a model into the operators and number formats that suit a target."""
 
 import copy
 
@@ -71,7 +71,7 @@ def _lowered_for_cpu(model: Model, plan: Plan) -> Model:
     """A copy of the model with ONNX Runtime's operators and the plan's fused kernels."""
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in quantisable_layers(model).items():
-        quantised = plan.formats.get(name) == "int8" and not plan.in_a_kernel(name)
+        quantised = plan.formats.get(name) == "int8" and not plan.is_fused(name)
         if isinstance(layer, nn.LSTM):
             layer = LoweredLstm(layer, OnnxLstm)
         elif quantised and isinstance(layer, nn.Linear):

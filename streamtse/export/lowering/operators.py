@@ -77,9 +77,9 @@ class InPlaceAttention(CachedAttention):
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
         return tensor_scatter(cache, new, start, axis=2)
 
-    def forward(self, heads: Heads, cache: Tensors, view: AttentionMask) -> Tensor:
+    def forward(self, heads: Heads, cache: Tensors, mask: AttentionMask) -> Tensor:
         query = heads.content_query * heads.content_query.shape[3] ** -0.5
-        scores = query @ cache["key"].mT + position_bias(heads.position_query, cache["table"], view)
+        scores = query @ cache["key"].mT + position_bias(heads.position_query, cache["table"], mask)
         return scores.softmax(3) @ cache["value"]
 
 

@@ -94,7 +94,7 @@ def _meta_copy(steps: Steps) -> Steps:
 
 
 class _ReadRecorder(Mapping[str, Tensor]):
-    """Named tensors, which notes the ones that are read."""
+    """A mapping of named tensors that records which of them are read."""
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors

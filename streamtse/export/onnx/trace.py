@@ -47,7 +47,8 @@ def trace(
     if opset < FIRST_OPSET_WITH_ATTENTION:
         translations[torch.ops.aten.scaled_dot_product_attention.default] = _plain_attention
     with torch.no_grad(), _quiet(), _without_garbage_collection():
-        # Captured here, as `torch.onnx.export` retries a failed capture with narrower axes.
+        # Captured here first, so that a step that fixes a dynamic axis is an error.
+        # `torch.onnx.export` would silently retry it with a smaller range.
         program = torch.export.export(
             _StepModule(step, list(inputs)),
             (examples,),
@@ -106,7 +107,7 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 def _plain_attention(query: Any, key: Any, value: Any, attn_mask: Any) -> Any:
-    """For old opsets. The exporter's form scales the whole key cache and looks for NaNs."""
+    """Translate attention for old opsets, where the default scales all keys and looks for NaNs."""
     op: Any = opset18  # its annotations are for scripts, not for the values traced here
     scale = op.Constant(value=ir.tensor(query.shape[3] ** -0.5, query.dtype))
     scores = op.MatMul(op.Mul(query, scale), op.Transpose(key, perm=[0, 1, 3, 2]))

@@ -1,7 +1,8 @@
 """Compares the cached, chunked runtime with PyTorch's whole-sequence forward.
 
-One flipped token changes all that follows it, so PyTorch is teacher-forced on the tokens that the
-runtime chose. If it would have chosen the same at every frame, the two free runs are equal too.
+One different token changes all that follow it, so PyTorch is teacher-forced on the tokens that the
+runtime chose. If PyTorch would have chosen the same token at every frame, then running each on its
+own tokens would give the same result too.
 """
 
 from collections.abc import Mapping
@@ -41,7 +42,11 @@ def compare(
     case: tuple[Samples, Samples] | None = None,
     save_in: Path | None = None,
 ) -> Report:
-    """Run a (mixture, reference) until after the context is full, and check each stage."""
+    """Run audio through a backend until after its context is full, and check each stage.
+
+    `case` is a mixture and a reference, synthetic by default. With `save_in`, PyTorch's outputs are
+    saved in that folder, for `check_against_saved`.
+    """
     manifest, limit = backend.manifest, TOLERANCES[backend.manifest.precision]
     if manifest.chunk_ms:
         samples = (manifest.chunking.blocks + CHUNKS_AFTER_WRAP) * manifest.chunking.samples
@@ -51,15 +56,15 @@ def compare(
     mixture = np.resize(mixture, samples)
     found, chunks = record(backend, mixture, reference), chunks_of(manifest, mixture)
     voice = torch.tensor(Voice(reference).samples[None, -manifest.reference_samples :])
-    whole = torch.tensor(mixture[None])
+    mixture_batch = torch.tensor(mixture[None])
     tokens = {name: x for name, x in found.items() if name.endswith("tokens")}
-    drawn = {name: torch.tensor(x) for name, x in tokens.items()}
+    generated = {name: torch.tensor(x) for name, x in tokens.items()}
     with torch.inference_mode():
-        stages, prefixes = model.expected(whole, voice, drawn, manifest.cut)
+        stages, prefixes = model.expected(mixture_batch, voice, generated, manifest.cut)
         expected: dict[str, Any] = {name: x.numpy() for name, x in stages.items()} | tokens
         if manifest.codec:
-            expected["output"] = _decoded(model, manifest, expected, whole)
-            decoded = _decoded(model, manifest, found, whole)
+            expected["output"] = _decoded(model, manifest, expected, mixture_batch)
+            decoded = _decoded(model, manifest, found, mixture_batch)
     if save_in:
         np.savez(save_in / EXPECTED, mixture=mixture, reference=reference, **expected)
 
@@ -87,12 +92,13 @@ def _decoded(model: Model, manifest: Manifest, stages: Recording, mixture: Tenso
 
 
 def _enrolment_error(found: Recording, prefixes: Mapping[str, Prefix]) -> float:
+    """Return the largest error, over all layers, of the values that enrolment cached."""
     errors = []
     for name, prefix in prefixes.items():
         for layer, (_, value) in enumerate(prefix.layers):
-            real = np.s_[:, :, value.shape[2] - int(prefix.length) : value.shape[2]]
+            unpadded = np.s_[:, :, value.shape[2] - int(prefix.length) : value.shape[2]]
             ours = found.get(f"{name}.{layer}.value.start")
             if ours is None:
                 ours = stored_values(found[f"{name}.{layer}.records.start"], value.shape[3])
-            errors.append(relative_error(ours[real], value.numpy()[real]))
+            errors.append(relative_error(ours[unpadded], value.numpy()[unpadded]))
     return float(np.max(errors))

@@ -1,4 +1,4 @@
-"""Records each stage of a stream, and sets it against PyTorch's saved outputs. Needs no torch."""
+"""Records each stage of a stream, and compares it with PyTorch's outputs. It needs no PyTorch."""
 
 import re
 from collections import defaultdict
@@ -18,19 +18,19 @@ from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.voice import Voice
 
 EXPECTED = "expected.npz"
-# Two logits this close are a tie: the order of a sum decides between them.
+# Two logits this close are a tie, as the order of a sum can decide which is larger.
 TIE = 1e-5
 RECORDED = r"context|\w*logits|latents|output|.*\.start"
 Recording = dict[str, Array]  # name -> [1, time, ...]
 
 
 def chunks_of(manifest: Manifest, mixture: Samples) -> Samples:
-    """Offline, the one segment counts as a chunk."""
+    """Reshape a mixture to [chunks, samples]. Offline, the single segment counts as one chunk."""
     return mixture.reshape(-1, manifest.chunking.samples if manifest.chunk_ms else len(mixture))
 
 
 def _greedy(extractor: Extractor, chunks: Iterable[Samples], voice: Voice) -> Samples:
-    """What the chunks give, with no flush after them where that would run one more."""
+    """Return the greedy output for these chunks. A stream is not flushed, as that adds a chunk."""
     if not extractor.chunk_ms:
         return np.concatenate([*extractor.extract_pieces(chunks, voice, top_k=1)])
     with extractor.open(voice, top_k=1) as stream:
@@ -44,36 +44,40 @@ def _tokens_of(logits: str) -> str:
 def record(
     backend: Backend, mixture: Samples, reference: Samples, forced: Recording | None = None
 ) -> Recording:
-    """Run whole chunks greedily. With `forced`, its tokens replace the ones it draws."""
-    manifest, pieces = backend.manifest, defaultdict(list)
+    """Run whole chunks with greedy decoding, and return the outputs of every stage by name.
+
+    With `forced`, the run is teacher-forced: that recording's tokens replace the sampled ones.
+    """
+    manifest, recorded = backend.manifest, defaultdict(list)
     chunks = chunks_of(manifest, mixture)
     frames = chunks.shape[1] // manifest.codec.hop if manifest.codec else 0
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         run()
         for name in (x for x in manifest.graphs[graph].outputs if re.fullmatch(RECORDED, x)):
-            pieces[name].append(workspace.read(name))
+            recorded[name].append(workspace.read(name))
             if name.endswith("logits"):
-                drawn = _tokens_of(name)
-                chunk, frame = divmod(len(pieces[drawn]), frames)
-                pieces[drawn].append(workspace.read("tokens")[:, frame, None])
+                tokens_name = _tokens_of(name)
+                chunk, frame = divmod(len(recorded[tokens_name]), frames)
+                recorded[tokens_name].append(workspace.read("tokens")[:, frame, None])
                 if forced:
-                    workspace.write("tokens", forced[drawn][:, chunk * frames :][:, :frames])
+                    workspace.write("tokens", forced[tokens_name][:, chunk * frames :][:, :frames])
 
     extractor = Extractor.from_backend(ObservedBackend(backend, observe))
     voice = extractor.enroll(reference)
-    pieces["context"].clear()  # a family that reads passages enrols with the same graph
+    # Segment families also run the encoder graph to enrol.
+    recorded["context"].clear()
     _greedy(extractor, tqdm(chunks, "Checking", unit="chunk", disable=None, leave=False), voice)
-    # LauraTSE encodes a whole window each time, and the chunk is its end.
-    pieces["context"] = [x[:, -(chunks.shape[1] // MEL_HOP) :] for x in pieces["context"]]
-    found = {name: np.concatenate(x, 1) if x[1:] else x[0] for name, x in pieces.items() if x}
+    # LauraTSE encodes its whole window each time. Only the end of that is the new chunk.
+    recorded["context"] = [x[:, -(chunks.shape[1] // MEL_HOP) :] for x in recorded["context"]]
+    found = {name: np.concatenate(x, 1) if x[1:] else x[0] for name, x in recorded.items() if x}
     if manifest.chunk_ms:
-        found["output"][:, : manifest.delay_samples] = 0  # from before the stream; never emitted
+        found["output"][:, : manifest.delay_samples] = 0  # precedes the stream; never emitted
     return found
 
 
-def _halves(manifest: Manifest, by_chunk: Array) -> list[Array]:
-    """The chunks before the context is full, and those after."""
+def _split_at_full_context(manifest: Manifest, by_chunk: Array) -> list[Array]:
+    """Split [chunks, ...] into the chunks before the context is full, and those after."""
     return np.split(by_chunk, [manifest.chunking.blocks]) if manifest.chunk_ms else [by_chunk]
 
 
@@ -83,26 +87,33 @@ def stage_row(
     found: Array,
     expected: Array,
     chunks: int,
-    places: slice = slice(None),
+    positions: slice = slice(None),
 ) -> Row:
+    """Compare two recordings [1, time, ...] of a stage, at `positions` within each chunk."""
     pair = (
-        _halves(manifest, x.reshape(chunks, -1, *x.shape[2:])[:, places]) for x in (found, expected)
+        _split_at_full_context(manifest, x.reshape(chunks, -1, *x.shape[2:])[:, positions])
+        for x in (found, expected)
     )
     return Row(stage, list(map(relative_error, *pair)), TOLERANCES[manifest.precision])
 
 
 def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> list[Row]:
-    def row(stage: str, name: str, places: slice = slice(None)) -> Row:
-        return stage_row(manifest, stage, found[name], expected[name], chunks, places)
+    """Compare every recorded stage, in the order that they run. The last row is end to end."""
+
+    def row(stage: str, name: str, positions: slice = slice(None)) -> Row:
+        return stage_row(manifest, stage, found[name], expected[name], chunks, positions)
 
     chunks = len(chunks_of(manifest, found["output"][0]))
     rows = [row("encoder: frames", "context")] if "context" in found else []
     exact = manifest.precision == "fp32"
     for name in (x for x in found if x.endswith("logits")):
-        # Narrower formats may flip a close call, so their draws are held to their own logits.
+        # Lower precisions may reorder two close logits, so their tokens are checked against the
+        # bundle's own logits.
         logits = (expected if exact else found)[name][0]
         chosen = np.take_along_axis(logits, found[_tokens_of(name)][0, ..., None], -1)[..., 0]
-        halves = _halves(manifest, ~(chosen >= logits.max(-1) - TIE).reshape(chunks, -1))
+        halves = _split_at_full_context(
+            manifest, ~(chosen >= logits.max(-1) - TIE).reshape(chunks, -1)
+        )
         stage = name.removesuffix("logits").rstrip("_") or "SELM"
         tokens = "greedy tokens" if exact else "tokens against own logits"
         rows += [
@@ -117,7 +128,10 @@ def stage_rows(manifest: Manifest, found: Recording, expected: Recording) -> lis
 def whole_chunks_row(
     backend: Backend, mixture: Samples, reference: Samples, found: Recording
 ) -> Row:
-    """Users get one replay, or one decode loop, which must equal the graphs run one by one."""
+    """Check that a normal run gives the same audio as `found`, which ran graph by graph.
+
+    A normal run takes a different path: one CUDA graph replay, or one fused decode loop.
+    """
     extractor, chunks = Extractor.from_backend(backend), chunks_of(backend.manifest, mixture)
     output = _greedy(extractor, chunks, extractor.enroll(reference))[None]
     return stage_row(
@@ -126,6 +140,7 @@ def whole_chunks_row(
 
 
 def check_against_saved(backend: Backend, folder: Path) -> Report:
+    """Check a backend against the PyTorch outputs that were saved in its bundle's `folder`."""
     with np.load(folder / EXPECTED, allow_pickle=False) as file:
         expected = dict(file)
     audio = expected["mixture"], expected["reference"]

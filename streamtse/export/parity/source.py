@@ -8,6 +8,7 @@ from streamtse.runtime.manifest import Manifest
 
 
 def source_model(manifest: Manifest, name: str | None = None) -> Model:
+    """Load the model that a manifest names, or `name`, and check that it is the bundle's."""
     name = name or manifest.model
     cure = "Give the checkpoint that it was exported from with --model."
     try:

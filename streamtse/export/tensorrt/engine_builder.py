@@ -1,4 +1,4 @@
-"""Builds TensorRT engines from a bundle's ONNX graphs. One path serves every version."""
+"""Builds TensorRT engines from a bundle's ONNX graphs, with the same code for every version."""
 
 import hashlib
 import importlib.util
@@ -22,7 +22,10 @@ FIRST_WITH_TENSOR_SCATTER = (10, 15)
 
 
 def choose_library(gpu: str, opset: int) -> str:
-    """Standard TensorRT builds only on the card itself; RTX needs none."""
+    """Return the TensorRT package that can build for `gpu`, or raise and say what to install.
+
+    Standard TensorRT builds only on the card itself. TensorRT-RTX needs no card.
+    """
     device = local_device()
     on_card = device is not None and device.architecture == gpu
     if on_card and importlib.util.find_spec(STANDARD):
@@ -40,7 +43,7 @@ def choose_library(gpu: str, opset: int) -> str:
             "elsewhere, export with --backend onnx --gpu sm70, then run "
             "`streamtse build-engines` there."
         )
-    # It would build for the local card even so, and then refuse to load the result.
+    # TensorRT-RTX would build for an unsupported local card, and then refuse to load the result.
     if not hasattr(import_tensorrt(RTX).ComputeCapability, gpu.upper()):
         raise BackendError(
             f"TensorRT-RTX does not run on {gpu} cards. Export on the card itself, after "
@@ -50,6 +53,7 @@ def choose_library(gpu: str, opset: int) -> str:
 
 
 def can_build_for(gpu: str) -> bool:
+    """Return whether this machine can build engines for the architecture `gpu`."""
     try:
         return bool(choose_library(gpu, Target(gpu=gpu, backend="tensorrt").opset))
     except BackendError:
@@ -57,10 +61,10 @@ def can_build_for(gpu: str) -> bool:
 
 
 def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
-    """Write `graph.plan` beside each graph, and its build log to the cache."""
+    """Write an engine `NAME.plan` beside each `NAME.onnx`, and its build log to the cache."""
     device = local_device()
     card = device.name if device and device.architecture == gpu else None
-    # The builder can crash, and it keeps hold of a lot of memory.
+    # In a subprocess, because the builder can crash, and does not release its memory.
     return isolated(
         "building engines",
         _build_all,
@@ -73,7 +77,7 @@ def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
 
 
 def cache_entry(manifest: Manifest, graph: str, build: EngineBuild, card: str | None) -> Path:
-    """Where an engine is cached. Its log has the same name, ending in .log."""
+    """Return the path at which an engine is cached. Its log is beside it, ending in .log."""
     key = str([build, card, manifest.sizes, *map(manifest.files.get, (WEIGHTS, f"{graph}.onnx"))])
     digest = hashlib.sha256(key.encode() + Path(__file__).read_bytes()).hexdigest()
     return writable_cache() / "engines" / f"{graph}-{digest[:24]}.plan"
@@ -119,7 +123,7 @@ def _build_all(
 
 
 def _shape_ranges(manifest: Manifest, graph: str) -> dict[str, list[list[int]]]:
-    """The least, usual and largest shape of each input that varies."""
+    """Return the minimum, typical and maximum shape of each input with a dynamic axis."""
     return {
         name: [manifest.tensors[name].shape_at(manifest.sizes_at(bound)) for bound in range(3)]
         for name in manifest.graphs[graph].inputs
@@ -137,12 +141,12 @@ def _build(
         return None
     for layer in network:
         if layer.type.name == "ATTENTION_INPUT":
-            # Fused where a kernel fits its shape and type. Without this, the rest fail to build.
+            # Let TensorRT decompose an attention that no fused kernel fits, or its build fails.
             layer.__class__ = trt.IAttentionInputLayer
             layer.attention.decomposable = True
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in FP32 needs all of its bits
+    config.clear_flag(trt.BuilderFlag.TF32)  # layers that stay FP32 need its full precision
     if shapes:
         profile = builder.create_optimization_profile()
         for name, bounds in shapes.items():

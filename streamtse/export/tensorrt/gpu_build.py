@@ -1,4 +1,4 @@
-"""The part of an export that belongs to one GPU: engines and kernels. It needs no torch."""
+"""Builds and checks the parts of a bundle that are specific to one GPU. It needs no PyTorch."""
 
 import dataclasses
 import shutil
@@ -25,6 +25,7 @@ Say = Callable[[str], None]
 
 
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
+    """Build the engines and kernels for `target` in `folder`, and write the updated manifest."""
     assert target.gpu is not None
     engines = build_engines(folder, manifest, target.gpu) if target.backend == "tensorrt" else None
     kernels = manifest.kernels and dataclasses.replace(
@@ -40,7 +41,11 @@ def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
 
 
 def _with_copied_caches(manifest: Manifest) -> Manifest:
-    """TensorRT lets an output share an input's buffer only through TensorScatter."""
+    """Make each KV cache an output that is copied back, in place of one updated in place.
+
+    TensorRT lets an output share an input's buffer only through TensorScatter, which old opsets
+    lack.
+    """
     graphs, tensors = dict(manifest.graphs), dict(manifest.tensors)
     for name, spec in manifest.graphs.items():
         graphs[name] = dataclasses.replace(spec, updates=spec.updates | spec.in_place, in_place={})
@@ -49,7 +54,7 @@ def _with_copied_caches(manifest: Manifest) -> Manifest:
 
 
 def device_for(target: Target) -> Device | None:
-    """The local GPU, if it can run what was built for `target`."""
+    """Return the local GPU if it can run what was built for `target`, or else None."""
     device = local_device()
     has_library = target.backend == "tensorrt" or has_cuda_provider()
     return device if device and device.architecture == target.gpu and has_library else None
@@ -58,7 +63,7 @@ def device_for(target: Target) -> Device | None:
 def choose_kernels(
     folder: Path, manifest: Manifest, plain: Backend, device: Device, say: Say
 ) -> None:
-    """Keep the kernels only if they match PyTorch on this card, and beat the graph."""
+    """Enable the decode kernels if, on this card, they match PyTorch and outrun `plain`."""
     if not (manifest.kernels and manifest.kernels.compiled):
         say("Decode kernels: none. They need Triton, no batch, and a plain FP16 StarTSE SELM.")
         return
@@ -81,7 +86,7 @@ def choose_kernels(
 
 
 def chunk_ms(backend: Backend) -> float:
-    """The median time of a chunk's graphs with the ring full."""
+    """Return the median milliseconds that a chunk's graphs take with a full KV cache."""
     manifest, seconds = backend.manifest, []
     workspace = backend.workspace(manifest.stream_graphs)
     prefix = manifest.tensors["selm.0.value.start"].shape[2]

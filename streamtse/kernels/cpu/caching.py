@@ -1,4 +1,4 @@
-"""Numba's cache of compiled kernels, made so that no fault in it can stop a run."""
+"""Caches compiled kernels on disk, so that a damaged or read-only cache never stops a run."""
 
 import pickle
 import zlib
@@ -13,7 +13,7 @@ from streamtse.errors import SettingError
 
 
 def enable_caching(dispatcher: Any) -> None:
-    """Cache a function where Numba would, or else in our own cache folder, or else nowhere."""
+    """Cache a compiled function in Numba's folder, or else in ours, or else not at all."""
     try:
         dispatcher.enable_caching()
     except RuntimeError:  # none of Numba's folders can be written
@@ -36,6 +36,7 @@ class _CheckedFiles:
         self._files = files
 
     def load(self, key: Any) -> Any:
+        """Return a cached entry, or None if it is missing or damaged."""
         try:
             packed = self._files.load(key)
             return packed and pickle.loads(zlib.decompress(packed))
@@ -44,11 +45,13 @@ class _CheckedFiles:
             return None
 
     def save(self, key: Any, data: Any) -> None:
+        """Store an entry, ignoring any failure."""
         # Compressed for zlib's checksum, as damaged machine code would crash the process. A full
         # disk, or an index that cannot be replaced, only costs the next process a compilation.
         with suppress(Exception):
             self._files.save(key, zlib.compress(dumps(data), 1))
 
     def flush(self) -> None:
+        """Empty the cache's index, ignoring a failure to write it."""
         with suppress(OSError):
             self._files.flush()

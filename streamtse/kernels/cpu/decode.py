@@ -1,42 +1,45 @@
-"""The kernel for stacks: one pass over given places, or a whole decode loop."""
+"""The kernel for a Transformer stack: either one pass over given positions, or a decode loop."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy import float32
 
-from streamtse.kernels.cpu import TILE, WORD_LIMIT
+from streamtse.kernels.cpu import INT16_LIMIT, TILE
 from streamtse.kernels.cpu.arithmetic import matrix_at, normalise, tiles_for
 from streamtse.kernels.cpu.primitives import Pointer, at, inner, kernel, view
-from streamtse.kernels.cpu.stack import Pass, Shape, begin, project, through_layers
-from streamtse.kernels.cpu.thread_pool import join, takes_task, task_of, wait
+from streamtse.kernels.cpu.stack import Pass, Shape, project, run_layers, start_pass
+from streamtse.kernels.cpu.thread_pool import claim_task, join, task_index, wait
 from streamtse.runtime.backends.base import Array
 
 INPUT_EPSILON = 1e-5
 
 
 class Vocabulary(NamedTuple):
-    books: int
-    size: int  # a book's logits may have an end token after these
-    embedding: int  # where these are in the weights: [books, size, width], through the input layer
+    """A language model's embeddings and output layer. The fields are keys in the manifest."""
+
+    books: int  # codebooks, and so tokens in a frame
+    size: int  # of a codebook; its logits may have one more, for the end token
+    # The rest are byte offsets in fused.bin.
+    embedding: int  # [books, size, width], with the input layer already applied
     input_norm: int
-    logits: int
+    logits: int  # the output layer's matrix
 
 
-class Draws(NamedTuple):
-    """For each sequence."""
+class SamplingState(NamedTuple):
+    """The buffers that the decode loop reads and fills. The first axis is the sequence."""
 
-    frame: Array
+    frame: Array  # the next frame to generate
     top_k: Array
-    may_end: Array
-    uniform: Array  # [frames, books]
-    tokens: Array  # [frames, books]
-    logits: Array  # [books, size], of the last step
+    may_end: Array  # 1 if the end token may be sampled, or else 0
+    uniform: Array  # [sequences, frames, books]
+    tokens: Array  # [sequences, frames, books]
+    logits: Array  # [sequences, books, size], of the last step
 
 
 @inner
 def _sample(logits: Pointer, count: int, top_k: int, uniform: float, scratch: Pointer) -> int:
-    """As `model.sampling.sample`."""
+    """Sample a token from `logits` [count], as `model.layers.sampling.sample` does."""
     tokens, running, total = view(scratch, np.int32), at(scratch, top_k + 1), float32(0)
     for token in range(count):  # an insertion sort of the best so far
         rank = min(token, top_k)
@@ -54,37 +57,42 @@ def _sample(logits: Pointer, count: int, top_k: int, uniform: float, scratch: Po
 
 
 @inner
-def _embed(p: Pass, words: Vocabulary, draws: Draws, step: int) -> None:
-    width, embedding = p.shape.width, view(at(p.memory, words.embedding), float32)
-    while takes_task(p.me, p.sequences):
-        row = task_of(p.me)
+def _embed(p: Pass, vocabulary: Vocabulary, sampling: SamplingState, step: int) -> None:
+    """Embed each sequence's previous frame of tokens, as its row of the residual stream."""
+    width, embedding = p.shape.width, view(at(p.memory, vocabulary.embedding), float32)
+    while claim_task(p.worker, p.sequences):
+        row = task_index(p.worker)
         x = at(p.residual, row * width)
         for j in range(width):
-            p.own[j] = 0
-        for book in range(words.books):
-            token = draws.tokens[row, draws.frame[row] + step - 1, book]
-            entry = at(embedding, (book * words.size + token) * width)
+            p.private[j] = 0
+        for book in range(vocabulary.books):
+            token = sampling.tokens[row, sampling.frame[row] + step - 1, book]
+            entry = at(embedding, (book * vocabulary.size + token) * width)
             for j in range(width):
-                p.own[j] += entry[j]
-        normalise(p.own, width, view(at(p.memory, words.input_norm), float32), INPUT_EPSILON, x)
-        for j in range(width * p.shape.relu):
-            x[j] = float32(0) if x[j] < 0 else x[j]
+                p.private[j] += entry[j]
+        normalise(
+            p.private, width, view(at(p.memory, vocabulary.input_norm), float32), INPUT_EPSILON, x
+        )
+        if p.shape.relu:
+            for j in range(width):
+                x[j] = float32(0) if x[j] < 0 else x[j]
 
 
 @inner
-def _draw(p: Pass, words: Vocabulary, draws: Draws, step: int) -> None:
-    matrix = matrix_at(p.memory, words.logits)
+def _sample_frame(p: Pass, vocabulary: Vocabulary, sampling: SamplingState, step: int) -> None:
+    """Compute the logits, and sample each sequence's next token from each codebook."""
+    matrix = matrix_at(p.memory, vocabulary.logits)
     project(p, 0, matrix)
-    while takes_task(p.me, p.sequences * words.books):
-        task = task_of(p.me)
-        row, book = task // words.books, task % words.books
-        start = row * tiles_for(matrix.outputs) * TILE + book * matrix.outputs // words.books
-        logits, frame = at(p.result, start), draws.frame[row] + step
-        for j in range(words.size):
-            draws.logits[row, book, j] = logits[j]
-        top_k, uniform = max(draws.top_k[row], 1), draws.uniform[row, frame, book]
-        token = _sample(logits, words.size + draws.may_end[row], top_k, uniform, p.own)
-        draws.tokens[row, frame, book] = token
+    while claim_task(p.worker, p.sequences * vocabulary.books):
+        task = task_index(p.worker)
+        row, book = task // vocabulary.books, task % vocabulary.books
+        start = row * tiles_for(matrix.outputs) * TILE + book * matrix.outputs // vocabulary.books
+        logits, frame = at(p.result, start), sampling.frame[row] + step
+        for j in range(vocabulary.size):
+            sampling.logits[row, book, j] = logits[j]
+        top_k, uniform = max(sampling.top_k[row], 1), sampling.uniform[row, frame, book]
+        token = _sample(logits, vocabulary.size + sampling.may_end[row], top_k, uniform, p.private)
+        sampling.tokens[row, frame, book] = token
 
 
 @kernel
@@ -92,40 +100,46 @@ def run_stack(
     counters: Array,
     index: int,
     scratch: Array,
-    own: Array,
+    private: Array,
     memory: Array,
     shape: Shape,
     parts: Array,
-    sights: Array,
+    windows: Array,
     caches: Array,
     cache_tiles: int,
     x: Array,
     out: Array,
-    words: Vocabulary,
-    draws: Draws,
+    vocabulary: Vocabulary,
+    sampling: SamplingState,
     steps: int,
 ) -> None:
-    """With rows in `x`, fill `out` with the last of their outputs. With none, take `steps` steps.
+    """Run a stack's layers on given inputs, or generate tokens.
 
-    It is one kernel, so that the layers are compiled and loaded once.
+    If `x` [positions, width] has rows, make one pass over them, and write the outputs of the last
+    positions to `out` [kept, width]. If it is empty, take `steps` decode steps for every sequence,
+    writing to `sampling`. Both are one kernel, so that the layers are compiled and loaded once.
+
+    The first four arguments come from `KernelThreadPool.run`. See `stack.Pass` for the others.
     """
-    me, width = join(counters, index), shape.width
-    p = begin(me, scratch, own, memory, shape, parts, max(len(x), 1), sights, caches, cache_tiles)
+    worker, width = join(counters, index), shape.width
+    p = start_pass(
+        worker, scratch, private, memory, shape, parts, max(len(x), 1), windows, caches, cache_tiles
+    )
     for step in range(steps):
         if len(x):
-            while takes_task(me, 1):
+            while claim_task(worker, 1):
                 for j in range(x.size):
                     p.residual[j] = view(x, float32)[j]
         else:
-            _embed(p, words, draws, step)
-        limit = WORD_LIMIT if len(x) else matrix_at(p.memory, words.logits).limit
-        through_layers(p, max(len(out), 1), step, limit)
+            _embed(p, vocabulary, sampling, step)
+        limit = INT16_LIMIT if len(x) else matrix_at(p.memory, vocabulary.logits).limit
+        run_layers(p, max(len(out), 1), step, limit)
         if len(x):
-            while takes_task(me, 1):
+            while claim_task(worker, 1):
                 for row in range(len(out)):
                     y = at(p.result, (len(x) - len(out) + row) * tiles_for(width) * TILE)
                     for j in range(width):
                         out[row, j] = y[j]
         else:
-            _draw(p, words, draws, step)
-    wait(me)
+            _sample_frame(p, vocabulary, sampling, step)
+    wait(worker)

@@ -1,6 +1,7 @@
-"""What the kernels ask of Numba: two decorators, pointers and atomic counters.
+"""The building blocks that the kernels need from Numba: decorators, pointers and atomic counters.
 
-Pointers, because loops over them compile quickly and vectorise, which loops over slices may not.
+The kernels use raw pointers because loops over them compile quickly and vectorise, which loops over
+array slices may not.
 """
 
 import hashlib
@@ -20,23 +21,26 @@ from streamtse.kernels.cpu.caching import enable_caching
 
 Pointer = Any
 OPTIONS = {
-    "fastmath": {"reassoc", "contract", "arcp", "nsz"},  # NaN must spread, for the runtime to see
+    # No "nnan": a NaN must reach the output, where the runtime detects it.
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "error_model": "numpy",
-    "_nrt": False,  # no allocator, and so no reference counts for threads to fight over
+    "_nrt": False,  # no allocator, and so no reference counts for threads to contend for
 }
-give_way = ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", numba.int32())
+yield_cpu = ExternalFunction("SwitchToThread" if os.name == "nt" else "sched_yield", numba.int32())
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
 def inner(function: Any) -> Any:
-    """A function that only kernels call."""
+    """Decorate a function that is called only from compiled code."""
     return register_jitable(**OPTIONS, no_cfunc_wrapper=True)(function)
 
 
 def kernel(function: Any) -> Any:
+    """Decorate a function that Python calls. It is cached on disk, and runs without the GIL."""
     if numba.config.DISABLE_JIT:
         raise BackendError("This bundle's kernels must be compiled. Unset NUMBA_DISABLE_JIT.")
-    # Numba's cache watches only a function's own file, and not those of what it calls.
+    # Numba notices a change only in a function's own file, and not in the files that it calls.
+    # So the name, which keys the cache, includes a hash of all of the kernels' sources.
     function.__qualname__ += hashlib.sha256(_SOURCES).hexdigest()[:12]
     compiled = numba.njit(function, nogil=True, **OPTIONS)
     enable_caching(compiled)
@@ -45,6 +49,8 @@ def kernel(function: Any) -> Any:
 
 @intrinsic
 def at(typing: Any, pointer: Any, index: Any) -> Any:
+    """Return `pointer + index`, counted in elements."""
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.gep(values[0], values[1:])
 
@@ -53,7 +59,7 @@ def at(typing: Any, pointer: Any, index: Any) -> Any:
 
 @intrinsic
 def view(typing: Any, source: Any, dtype: Any) -> Any:
-    """An array, an address or a pointer, as a pointer to this type."""
+    """Cast an array, an integer address or a pointer to a pointer to `dtype`."""
     wanted = CPointer(dtype.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -68,7 +74,7 @@ def view(typing: Any, source: Any, dtype: Any) -> Any:
 
 @intrinsic
 def atomic(typing: Any, counter: Any, added: Any) -> Any:
-    """Return a counter's value, and then add to it. With None, only read it."""
+    """Atomically add to an int64 counter, and return its old value. With None, only read it."""
     reads = added == numba.none
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -81,7 +87,7 @@ def atomic(typing: Any, counter: Any, added: Any) -> Any:
 
 @intrinsic
 def greater(typing: Any, a: Any, b: Any) -> Any:
-    """A maximum that vectorises. It may lose a NaN."""
+    """Return the larger of two floats, in a form that vectorises. It may drop a NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)

@@ -11,10 +11,15 @@ from streamtse.runtime.kernel_specs import CompiledKernel, KernelStep
 
 
 def has_triton() -> bool:
+    """Return whether Triton is installed."""
     return importlib.util.find_spec("triton") is not None
 
 
 def compile_kernels(step: KernelStep, gpu: str, folder: Path) -> KernelStep:
+    """Compile a step's kernels for an architecture such as "sm89", writing cubins to `folder`.
+
+    It runs in a subprocess, and returns the step with what the runtime needs to launch them.
+    """
     compiled = isolated("compiling kernels", _compile, step, gpu, folder)
     return dataclasses.replace(step, compiled=compiled, chosen_on=None)
 

@@ -1,24 +1,26 @@
-"""The Triton source. Weights and caches are FP16, and all arithmetic is FP32.
+"""The Triton kernels for one SELM decode step. Weights and caches are FP16; arithmetic is FP32.
 
-Capitals are fixed at compile time. A `_SPAN` is its size rounded up to a power of two.
+Arguments in capitals are fixed at compile time, and `X_SPAN` is `X` rounded up to a power of two.
+Bundles store those names and the kernels' names, and `build-engines` compiles from them.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-UNSEEN = tl.constexpr(-1e30)
+MASKED = tl.constexpr(-1e30)
 
 
 @triton.jit
 def normalised(
     x: tensor, gain: tensor, shift: tensor, WIDTH: constexpr, SPAN: constexpr, EPS: constexpr
 ) -> tensor:
+    """Return the LayerNorm of `x` [SPAN], of which the first WIDTH values are real."""
     column = tl.arange(0, SPAN)
-    real = column < WIDTH
-    x = tl.where(real, x - tl.sum(x) / WIDTH, 0.0)
+    in_range = column < WIDTH
+    x = tl.where(in_range, x - tl.sum(x) / WIDTH, 0.0)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS)
-    return x * tl.load(gain + column, real, 0.0) + tl.load(shift + column, real, 0.0)
+    return x * tl.load(gain + column, in_range, 0.0) + tl.load(shift + column, in_range, 0.0)
 
 
 @triton.jit
@@ -34,14 +36,17 @@ def embed(
     WIDTH_SPAN: constexpr,
     EPS: constexpr,
 ) -> None:
-    """The last frame through the input layer. `projected` is the codebooks times its matrix."""
+    """Embed the previous frame's two tokens into `out` [WIDTH].
+
+    `projected` [2, SIZE, WIDTH] is the codebooks with the input layer's matrix already applied.
+    """
     column = tl.arange(0, WIDTH_SPAN)
-    real = column < WIDTH
+    in_range = column < WIDTH
     pair = tokens + 2 * (tl.load(frame) - 1)
-    x = tl.load(projected + tl.load(pair) * WIDTH + column, real, 0.0)
-    x += tl.load(projected + (SIZE + tl.load(pair + 1)) * WIDTH + column, real, 0.0)
+    x = tl.load(projected + tl.load(pair) * WIDTH + column, in_range, 0.0)
+    x += tl.load(projected + (SIZE + tl.load(pair + 1)) * WIDTH + column, in_range, 0.0)
     tl.store(
-        out + column, tl.maximum(normalised(x, gain, shift, WIDTH, WIDTH_SPAN, EPS), 0.0), real
+        out + column, tl.maximum(normalised(x, gain, shift, WIDTH, WIDTH_SPAN, EPS), 0.0), in_range
     )
 
 
@@ -60,12 +65,16 @@ def project(
     EPS: constexpr,
     RELU: constexpr,
 ) -> None:
-    """A block of rows of a linear layer: after a norm if EPS is set, else added to the residual."""
+    """Compute ROWS outputs of a linear layer with `weight` [OUTPUTS, WIDTH].
+
+    If EPS is not zero, the input goes through a LayerNorm first. Otherwise the result is added to
+    `out`, which is then the residual stream.
+    """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, WIDTH_SPAN)
     rows, columns = row < OUTPUTS, column < WIDTH
-    cells = weight + row[:, None] * WIDTH + column[None, :]
-    matrix = tl.load(cells, rows[:, None] & columns[None, :], 0.0).to(tl.float32)
+    addresses = weight + row[:, None] * WIDTH + column[None, :]
+    matrix = tl.load(addresses, rows[:, None] & columns[None, :], 0.0).to(tl.float32)
     x = tl.load(inputs + column, columns, 0.0)
     y = tl.load(bias + row, rows, 0.0)
     if EPS > 0:
@@ -103,9 +112,13 @@ def attend(
     KEYS: constexpr,
     SCALE: constexpr,
 ) -> None:
-    """One head over KEYS rows of the cache, leaving the softmax's parts for `merge`.
+    """Attend from one head's query over KEYS rows of its cache [HEADS, capacity, HEAD].
 
-    This is `Layout.view` for a single causal query. The block that holds the new row writes it.
+    It leaves a partial softmax for `merge`: the weighted values in `sums` [HEADS, parts, HEAD], and
+    the largest score and the sum of weights in `totals` [HEADS, parts, 2].
+
+    Distances and the mask are those of `Layout.attention_mask` for one causal query. The thread
+    block whose rows include the new position also stores its key and value.
     """
     head, part = tl.program_id(0), tl.program_id(1)
     capacity = PREFIX + BLOCKS * BLOCK
@@ -126,19 +139,21 @@ def attend(
     query = tl.load(projections + own, columns, 0.0)
     new_key = tl.load(projections + HEADS * HEAD + own, columns, 0.0).to(tl.float16)
     new_value = tl.load(projections + 2 * HEADS * HEAD + own, columns, 0.0).to(tl.float16)
-    cells = (head * capacity + row[:, None]) * HEAD + column
-    seen = visible[:, None] & columns
-    is_new = seen & (distance[:, None] == 0)
-    key = tl.where(is_new, new_key, tl.load(keys + cells, seen, 0.0))
-    value = tl.where(is_new, new_value, tl.load(values + cells, seen, 0.0))
-    tl.store(keys + cells, key, is_new)
-    tl.store(values + cells, value, is_new)
+    addresses = (head * capacity + row[:, None]) * HEAD + column
+    readable = visible[:, None] & columns
+    is_new = readable & (distance[:, None] == 0)
+    key = tl.where(is_new, new_key, tl.load(keys + addresses, readable, 0.0))
+    value = tl.where(is_new, new_value, tl.load(values + addresses, readable, 0.0))
+    tl.store(keys + addresses, key, is_new)
+    tl.store(values + addresses, value, is_new)
 
-    by_distance = tl.load(table + (head * capacity + distance[:, None]) * HEAD + column, seen, 0.0)
+    by_distance = tl.load(
+        table + (head * capacity + distance[:, None]) * HEAD + column, readable, 0.0
+    )
     content_query = (query + tl.load(biases + own, columns, 0.0)) * SCALE
     position_query = query + tl.load(biases + HEADS * HEAD + own, columns, 0.0)
     products = content_query * key.to(tl.float32) + position_query * by_distance.to(tl.float32)
-    score = tl.where(visible, tl.sum(products, 1), UNSEEN)
+    score = tl.where(visible, tl.sum(products, 1), MASKED)
     best = tl.max(score)
     weight = tl.where(visible, tl.exp(score - best), 0.0)
     slot = head * tl.num_programs(1) + part
@@ -158,14 +173,14 @@ def merge(
     PARTS: constexpr,
     PARTS_SPAN: constexpr,
 ) -> None:
-    """Finishes one head's softmax."""
+    """Combine one head's partial softmaxes from `attend` into its part of `out` [HEADS, HEAD]."""
     head, part, column = tl.program_id(0), tl.arange(0, PARTS_SPAN), tl.arange(0, HEAD_SPAN)
     parts, columns, slot = part < PARTS, column < HEAD, head * PARTS + part
-    best = tl.load(totals + 2 * slot, parts, UNSEEN)
+    best = tl.load(totals + 2 * slot, parts, MASKED)
     weight = tl.exp(best - tl.max(best))
     total = tl.sum(weight * tl.load(totals + 2 * slot + 1, parts, 0.0))
-    cells = sums + slot[:, None] * HEAD + column[None, :]
-    partial = tl.load(cells, parts[:, None] & columns[None, :], 0.0)
+    addresses = sums + slot[:, None] * HEAD + column[None, :]
+    partial = tl.load(addresses, parts[:, None] & columns[None, :], 0.0)
     tl.store(out + head * HEAD + column, tl.sum(partial * weight[:, None], 0) / total, columns)
 
 
@@ -181,18 +196,21 @@ def sample(
     MOST: constexpr,
     MOST_SPAN: constexpr,
 ) -> None:
-    """Draws a frame's two tokens as `model.sampling.sample` does, and moves to the next frame."""
+    """Sample a frame's two tokens from `logits` [2, SIZE], and advance `frame`.
+
+    It matches `model.layers.sampling.sample`. MOST is the largest `top_k` allowed.
+    """
     book, token = tl.arange(0, 2), tl.arange(0, SIZE_SPAN)[None, :]
     rank = tl.arange(0, MOST_SPAN)[None, :]
     now, last = tl.load(frame), tl.maximum(tl.load(top_k).to(tl.int32) - 1, 0)
-    x = tl.load(logits + book[:, None] * SIZE + token, token < SIZE, UNSEEN)
-    best = tl.full((2, MOST_SPAN), UNSEEN, tl.float32)
+    x = tl.load(logits + book[:, None] * SIZE + token, token < SIZE, MASKED)
+    best = tl.full((2, MOST_SPAN), MASKED, tl.float32)
     ranked = tl.zeros((2, MOST_SPAN), tl.int32)
-    for place in range(MOST):
+    for next_rank in range(MOST):
         value, index = tl.max(x, 1, return_indices=True)
-        best = tl.where(rank == place, value[:, None], best)
-        ranked = tl.where(rank == place, index[:, None], ranked)
-        x = tl.where(token == index[:, None], UNSEEN, x)
+        best = tl.where(rank == next_rank, value[:, None], best)
+        ranked = tl.where(rank == next_rank, index[:, None], ranked)
+        x = tl.where(token == index[:, None], MASKED, x)
     weight = tl.where(rank <= last, tl.exp(best - tl.max(best, 1)[:, None]), 0.0)
     threshold = tl.load(uniform + 2 * now + book) * tl.sum(weight, 1)
     passed = (tl.cumsum(weight, 1) <= threshold[:, None]).to(tl.int32)

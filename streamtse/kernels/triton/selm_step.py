@@ -1,4 +1,4 @@
-"""Lays a model's SELM step out as kernel launches and the constants that they read."""
+"""Plans a model's SELM decode step as Triton kernel launches, and the constants that they read."""
 
 import math
 from pathlib import Path
@@ -24,7 +24,7 @@ INTEGER_STATE = ("tokens", "frame", "position", "prefix_length", "top_k")
 
 
 def supports(model: Model, formats: dict[str, str]) -> bool:
-    """The kernels are for StarTSE's ring, and an FP16 SELM with no convolution module."""
+    """Return whether the kernels fit: a StarTSE whose SELM is all FP16, with no convolution."""
     kinds = {kind for name, kind in formats.items() if name.startswith("selm.")}
     return isinstance(model, StarTSE) and kinds == {"fp16"} and not model.config.selm.conv_kernel
 
@@ -39,7 +39,7 @@ def write_selm_step(model: StarTSE, chunking: Chunking, folder: Path) -> KernelS
         [1, 1],
         ["tokens", "frame", *embedding, "residual"],
         SIZE=size,
-        **_spanned(WIDTH=selm.config.width),
+        **_with_spans(WIDTH=selm.config.width),
         EPS=selm.input_norm.eps,
     )
     for index, layer in enumerate(selm.each_layer()):
@@ -49,23 +49,27 @@ def write_selm_step(model: StarTSE, chunking: Chunking, folder: Path) -> KernelS
         writer.project("attended", None, attention.output, "residual")
         writer.project("residual", layer.feed_forward_norm, layer.expand, "expanded", relu=True)
         writer.project("expanded", None, layer.contract, "residual")
-    drawable = model.token_logits(torch.arange(selm.output.out_features)).flatten()
-    writer.project("residual", selm.output_norm, selm.output, "logits", rows=drawable)
+    # The output layer's rows for real tokens, as a stream never samples the end token.
+    token_rows = model.token_logits(torch.arange(selm.output.out_features)).flatten()
+    writer.project("residual", selm.output_norm, selm.output, "logits", rows=token_rows)
     writer.launch(
         "sample",
         [1, 1],
         ["logits", "uniform", "top_k", "tokens", "frame"],
-        **_spanned(SIZE=size, MOST=model.config.top_k),
+        **_with_spans(SIZE=size, MOST=model.config.top_k),
     )
     np.savez(folder / CONSTANTS, allow_pickle=False, **writer.constants)
     return writer.step
 
 
-def _spanned(**sizes: int) -> dict[str, int]:
+def _with_spans(**sizes: int) -> dict[str, int]:
+    """Add each size's `_SPAN`, the next power of two, since Triton's ranges must be one."""
     return sizes | {f"{name}_SPAN": 1 << (size - 1).bit_length() for name, size in sizes.items()}
 
 
 class _Writer:
+    """Collects a step's launches, their distinct kernels, and their constants."""
+
     def __init__(self, model: StarTSE, chunking: Chunking) -> None:
         config, self.layout = model.config.selm, model.layouts(chunking)["selm"]
         self.prompt = self.layout.block - model.codec.frames(chunking) + 1
@@ -85,7 +89,7 @@ class _Writer:
     def launch(
         self, function: str, blocks: list[int], arguments: list[str | Tensor], **sizes: float
     ) -> None:
-        """A name is a buffer, and a tensor becomes a constant."""
+        """Add a launch on a grid of `blocks`. A string names a buffer; a tensor is a constant."""
         names, pointers = [], []
         for argument in arguments:
             if isinstance(argument, str):
@@ -112,8 +116,9 @@ class _Writer:
         relu: bool = False,
         rows: Tensor | slice = slice(None),
     ) -> None:
+        """Add a linear layer between two buffers. With no `norm`, it adds to its output."""
         weight, bias = linear.weight[rows].half(), linear.bias[rows]
-        sizes = _spanned(WIDTH=weight.shape[1])
+        sizes = _with_spans(WIDTH=weight.shape[1])
         block_rows = max(WEIGHTS_PER_BLOCK // sizes["WIDTH_SPAN"], 1)
         affine: list[str | Tensor] = [norm.weight, norm.bias] if norm else [inputs, inputs]
         self.launch(
@@ -128,7 +133,8 @@ class _Writer:
         )
 
     def attend(self, attention: Attention, cache: str) -> None:
-        layout, head = self.layout, _spanned(HEAD=attention.head_width)
+        """Add the two launches of one layer's attention over the KV cache named `cache`."""
+        layout, head = self.layout, _with_spans(HEAD=attention.head_width)
         biases = torch.stack([attention.content_bias, attention.position_bias])
         table = attention.position_table(layout.distances).mT.half()
         self.launch(
@@ -156,5 +162,5 @@ class _Writer:
             KEYS=KEYS_PER_BLOCK,
             SCALE=attention.head_width**-0.5,
         )
-        sizes = head | _spanned(PARTS=self.parts)
+        sizes = head | _with_spans(PARTS=self.parts)
         self.launch("merge", [attention.heads, 1], ["sums", "totals", "attended"], **sizes)

@@ -1,4 +1,4 @@
-"""A stack's memory in a stream: the pinned prefix, then a ring of one block for each chunk."""
+"""A stream's KV cache: the reference's prefix, then a ring buffer with one block for each chunk."""
 
 from collections.abc import Mapping
 
@@ -12,12 +12,13 @@ Tensors = dict[str, Tensor]
 
 
 class CachedAttention(nn.Module):
-    """One layer's cache format, and attention over it. Export targets override the methods."""
+    """Defines one layer's KV cache format and its attention. Export targets subclass it."""
 
     table: Tensor
     table_parts: tuple[str, ...] = ("table",)
-    fixed_rows = False  # whether a cache must always be of its largest size
-    # A passage's queries are taken in this many runs. Each needs a shorter span of distances.
+    fixed_rows = False  # whether the cache must always have its maximum size
+    # A prefill splits its queries into this many groups, as each group then needs only a part of
+    # the position table.
     query_parts = 4
 
     def __init__(self, attention: Attention, distances: range) -> None:
@@ -25,33 +26,36 @@ class CachedAttention(nn.Module):
         self.register_buffer("table", attention.position_table(distances).detach())
 
     def tables(self, span: slice) -> Tensors:
-        """What attention reads for a span of distances, on the last axis."""
+        """Return the position tables by name, with their last axis cut to a span of distances."""
         return {"table": self.table[..., span]}
 
     def pack(self, key: Tensor, value: Tensor) -> Tensors:
-        """The parts of the cache that stand for these places."""
+        """Convert keys and values [slots, heads, positions, head_width] to named cache parts."""
         return {"key": key, "value": value}
 
     @staticmethod
     def row_axis(part: str) -> int:
+        """Return the axis along which this part of the cache holds its positions."""
         return 2
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-        """Put `new` into `cache`, in place, from row `start` [slots] on."""
+        """Write `new` into `cache`, in place, from row `start` [slots] on."""
         return cache.scatter_(2, self.rows(new, start), new)
 
     @staticmethod
     def rows(new: Tensor, start: Tensor) -> Tensor:
+        """Return scatter indices, shaped like `new`, that count up from row `start` [slots]."""
         rows = start[:, None] + torch.arange(new.shape[2], device=start.device)
         return rows[:, None, :, None].expand_as(new)
 
-    def forward(self, heads: Heads, cache: Tensors, view: AttentionMask) -> Tensor:
+    def forward(self, heads: Heads, cache: Tensors, mask: AttentionMask) -> Tensor:
+        """Attend over `cache`, which includes the tables. Return [slots, heads, queries, width]."""
         heads = heads._replace(key=cache["key"], value=cache["value"])
-        return relative_attention(heads, cache["table"], view)
+        return relative_attention(heads, cache["table"], mask)
 
 
 class Ring(nn.Module):
-    """What is fixed about one stack's cache. The state itself belongs to each stream."""
+    """Describes one stack's KV cache: its names, shapes and tables. Each stream owns the data."""
 
     def __init__(
         self, name: str, stack: Stack, layout: Layout, attention: type[CachedAttention]
@@ -63,13 +67,16 @@ class Ring(nn.Module):
         self.registered = nn.ModuleList(self.layers)
         self.cache_names = list(self.caches(1))
 
-    def span(self, least: int, end: int) -> slice:
-        """Where these distances are in the tables, with one more that hidden keys may look up."""
+    def span(self, min_distance: int, end: int) -> slice:
+        """Return the slice of the position tables for distances from `min_distance` up to `end`.
+
+        It includes one spare entry, which masked keys may look up.
+        """
         zero = -self.layout.distances.start
-        return slice(zero + least, zero + end + 1)
+        return slice(zero + min_distance, zero + end + 1)
 
     def pack(self, layers: list[tuple[Tensor, Tensor]]) -> Tensors:
-        """Name each layer's keys and values as state."""
+        """Convert each layer's keys and values to cache parts, under their names in the state."""
         return {
             f"{self.name}.{layer}.{part}": x
             for layer, (key, value) in enumerate(layers)
@@ -77,12 +84,14 @@ class Ring(nn.Module):
         }
 
     def caches(self, slots: int) -> Tensors:
+        """Return every layer's cache parts by name, as meta tensors (shapes and types)."""
         config = self.config
         shape = (slots, config.heads, self.layout.capacity, config.width // config.heads)
         layers = [torch.empty(shape, dtype=dtype, device="meta") for dtype in self.dtypes]
-        return self.pack([(places, places) for places in layers])
+        return self.pack([(empty, empty) for empty in layers])
 
     def convolution_state(self, slots: int) -> Tensors:
+        """Return each convolution's history [slots, kernel - 1, width] as a named meta tensor."""
         if not self.config.conv_kernel:
             return {}
         shape = (slots, self.config.conv_kernel - 1, self.config.width)
@@ -91,23 +100,27 @@ class Ring(nn.Module):
 
 
 def if_active(state: Mapping[str, Tensor], name: str, new: Tensor) -> Tensors:
-    """Update a piece of state, except in the slots that sit this chunk out."""
+    """Return `new` [slots, ...] as the update of state `name`. Inactive slots keep their value."""
     active = state["active"].view(-1, *[1] * (new.ndim - 1)) > 0
     return {name: torch.where(active, new, state[name])}
 
 
 class CachePass:
-    """One pass of a stack that adds its places to the caches, from row `start` [slots] on."""
+    """One pass of a stack that writes its positions to the KV caches, from row `start` [slots] on.
+
+    After the pass, `updates` holds the state that it changed.
+    """
 
     def __init__(self, ring: Ring, state: Mapping[str, Tensor], start: Tensor) -> None:
         self.updates: Tensors = {}
         self._ring, self._state, self._start = ring, state, start
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
+        """Refuse a convolution module, which only `RingPass` supports."""
         raise NotImplementedError("Only a ring keeps a convolution's history.")
 
     def keep_caches(self) -> bool:
-        """For a kernel that writes them itself: name the caches as updated, if there are any."""
+        """Mark the caches as updated by a fused kernel, and return whether this pass has any."""
         if self._state:
             self.updates |= {name: self._state[name] for name in self._ring.cache_names}
         return bool(self._state)
@@ -122,10 +135,10 @@ class CachePass:
 
 
 class RingPass(CachePass):
-    """One pass of a stack over `count` places of the current block, from `offset` on.
+    """One pass of a stack over `count` positions of the current block, from `offset` on.
 
-    An inactive slot needs no scratch block: it writes over the chunk that has just left its
-    sight, and writes there again when it next runs.
+    An inactive slot is computed too, but does no harm: it overwrites the chunk that has just left
+    its attention window, and writes that block again when it next runs.
     """
 
     def __init__(
@@ -142,17 +155,23 @@ class RingPass(CachePass):
         queries = Positions(chunk[:, None].expand_as(offsets), offsets)
         prefix_length = state["prefix_length"] if layout.prefix else None
         super().__init__(ring, state, layout.prefix + chunk % layout.blocks * layout.block + offset)
-        self._view = layout.view(queries, layout.ring_positions(chunk), prefix_length, padding)
+        self._mask = layout.attention_mask(
+            queries, layout.ring_positions(chunk), prefix_length, padding
+        )
         length = 0 if prefix_length is None else prefix_length
-        self.attention_window = AttentionWindow(layout, chunk, offset, length, padding, layout.seen)
+        self.attention_window = AttentionWindow(
+            layout, chunk, offset, length, padding, layout.bidirectional
+        )
         self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
 
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
+        """Implement `Memory.attend`, over the prefix and the ring."""
         cached = self._ring.layers[layer]
         cache = self._store(layer, cached.pack(heads.key, heads.value))
-        return cached(heads, cache | cached.tables(EVERY), self._view.rows(queries))
+        return cached(heads, cache | cached.tables(EVERY), self._mask.rows(queries))
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
+        """Implement `Memory.with_history`, and save the new history for the active slots."""
         name = f"{self._ring.name}.{layer}.history"
         x = torch.cat([self._state[name], x * self._present], 1)
         self.updates |= if_active(self._state, name, x[:, -length:])

@@ -1,4 +1,4 @@
-"""Checkpoints: one safetensors file whose metadata holds a versioned config."""
+"""Saves and loads checkpoints, each a safetensors file with a versioned config in its metadata."""
 
 import dataclasses
 import hashlib
@@ -21,12 +21,14 @@ NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
 
 
 def random_model(config: Config, seed: int = 0) -> Any:
+    """Build a model with seeded random weights, leaving the global random state as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return network_for(config).eval()
 
 
 def save_checkpoint(model: Model, path: Path, dtype: torch.dtype = torch.float32) -> None:
+    """Write a model's config and its weights, as `dtype`, to `path` in one atomic step."""
     config = dataclasses.asdict(model.config)
     header = {"format_version": FORMAT_VERSION, "config": config, "untrained": model.untrained}
     tensors = {name: x.to("cpu", dtype).contiguous() for name, x in model.state_dict().items()}
@@ -35,6 +37,7 @@ def save_checkpoint(model: Model, path: Path, dtype: torch.dtype = torch.float32
 
 
 def load_checkpoint(path: Path) -> Model:
+    """Read a model from a checkpoint. Raise `CheckpointError` if it is damaged or too new."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["streamtse"])
@@ -72,6 +75,7 @@ def load_model(name: str) -> Model:
 
 
 def weights_hash(model: Model) -> str:
+    """Return the SHA-256 of the weights and their names, by which a bundle knows its model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(name.encode())

@@ -14,7 +14,7 @@ LICENCE = (
     "LauraTSE is licensed under CC BY-NC-SA 4.0: for non-commercial use only, with credit to its "
     "authors. That holds for what is made from its weights too. FunCodec is under the MIT licence."
 )
-# Each file's repository and endings.
+# For each file that the import needs: its repository, and the suffixes that it may have.
 SOURCES = {
     "checkpoint": (MODEL_REPOSITORY, (".pth", ".pt")),
     "config": (MODEL_REPOSITORY, (".yaml", ".yml")),
@@ -24,13 +24,15 @@ SOURCES = {
 
 
 def download(role: str) -> Path:
-    """The one file of this role in its repository's listing."""
+    """Download the file for a key of SOURCES. Its repository must list exactly one that fits."""
     from huggingface_hub import HfApi
 
-    (repository, endings), hub = SOURCES[role], HfApi()
+    (repository, suffixes), hub = SOURCES[role], HfApi()
     cure = f"give a copy with `streamtse import lauratse --{role.replace('_', '-')} FILE`"
     try:
-        names = [name for name in hub.list_repo_files(repository) if name.lower().endswith(endings)]
+        names = [
+            name for name in hub.list_repo_files(repository) if name.lower().endswith(suffixes)
+        ]
         if len(names) == 1:
             return Path(hub.hf_hub_download(repository, names[0]))
     except Exception as error:  # from the client, or from the HTTP library under it
@@ -40,18 +42,20 @@ def download(role: str) -> Path:
         raise CheckpointError(
             f"Cannot download from {repository} ({cause}). {check}, or {cure}."
         ) from error
-    found = f"several {endings[0]} files ({', '.join(names)})" if names else f"no {endings[0]} file"
+    found = (
+        f"several {suffixes[0]} files ({', '.join(names)})" if names else f"no {suffixes[0]} file"
+    )
     raise CheckpointError(f"{repository} lists {found}. Choose one, and {cure}.")
 
 
 def released_lauratse() -> Path:
-    """The released weights as our checkpoint, imported once into the user's cache."""
+    """Return the path of LauraTSE's checkpoint, downloading and importing it on first use."""
     from streamtse.model.checkpoints.files import save_checkpoint
     from streamtse.model.checkpoints.upstream import UpstreamFiles, import_lauratse
 
     name = "lauratse.safetensors"
     if (cache := user_cache()) and os.access(cache / name, os.R_OK):
-        return cache / name  # with no lock, as a container's image may hold it read-only
+        return cache / name  # no lock is taken, as the cache may be read-only in a container
     path = writable_cache() / name
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

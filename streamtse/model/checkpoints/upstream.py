@@ -19,7 +19,7 @@ from streamtse.model.startse.parts import Network
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_LAYERS = 1_000
-# Ours -> its body and its output projection.
+# For each of our stacks, upstream's names for its layers and for its output projection.
 STACKS = {
     "encoder": ("text_encoder", "text_enc_out_layer"),
     "selm": ("codec_lm.encoder", "codec_lm.decoder"),
@@ -77,6 +77,8 @@ CODEC_REQUIRED = {
 
 
 class UpstreamFiles(NamedTuple):
+    """The paths of the four released files that make up a LauraTSE."""
+
     checkpoint: Path
     config: Path
     codec_checkpoint: Path
@@ -84,16 +86,16 @@ class UpstreamFiles(NamedTuple):
 
 
 def import_lauratse(files: UpstreamFiles, family: str = "lauratse") -> Network:
+    """Build a model from upstream's files. With `family="startse"`, it is a start for training."""
     config = _read_config(files)
     sources = _Tensors(files.checkpoint), _Tensors(files.codec_checkpoint)
-    with torch.device(
-        "meta"
-    ):  # so that a config's sizes cost nothing until the files bear them out
+    # On the meta device, so that no memory is allocated until the files confirm the config's sizes.
+    with torch.device("meta"):
         wanted = network_for(config).state_dict()
     state = {name: _take(name, like, *sources) for name, like in wanted.items()}
     codebooks = sources[1].take(CODEC_CODEBOOKS, state["codebooks.entries"].shape)
-    sources[0].require_spent(UNUSED)
-    sources[1].require_spent(CODEC_UNUSED)
+    sources[0].require_all_taken(UNUSED)
+    sources[1].require_all_taken(CODEC_UNUSED)
     if not torch.allclose(codebooks, state["codebooks.entries"], atol=1e-3):
         raise CheckpointError(
             f"{CODEBOOKS} in {files.checkpoint} differs from the codebooks in "
@@ -107,7 +109,7 @@ def import_lauratse(files: UpstreamFiles, family: str = "lauratse") -> Network:
 
 
 def _take(name: str, like: Tensor, model: "_Tensors", codec: "_Tensors") -> Tensor:
-    """Our tensor `name`, from the one or three that stand for it upstream."""
+    """Fetch our tensor `name` from upstream's, joining query, key and value where we fuse them."""
     owner, *path = name.split(".")
     if owner in MARKER_ROWS:
         return model.take(MARKERS, (len(MARKER_ROWS), *like.shape))[MARKER_ROWS.index(owner)]
@@ -132,18 +134,20 @@ def _take(name: str, like: Tensor, model: "_Tensors", codec: "_Tensors") -> Tens
     )
 
 
-class _Inert:
+class _Placeholder:
     """Stands in for the optimiser and scheduler that LauraTSE pickles beside its weights."""
 
 
 class _Tensors:
+    """The tensors of an upstream checkpoint, with a record of which have been used."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._taken: set[str] = set()
         _require_file(path)
         stand_ins: list[Any] = [
-            (_Inert, "funcodec.schedulers.warmup_lr.WarmupLR"),
-            (_Inert, "torch.optim.adam.Adam"),
+            (_Placeholder, "funcodec.schedulers.warmup_lr.WarmupLR"),
+            (_Placeholder, "torch.optim.adam.Adam"),
             (lambda *_: {}, "collections.defaultdict"),
             dict,
         ]
@@ -157,6 +161,7 @@ class _Tensors:
             raise CheckpointError(f"{path} {cause}. Give the released .pth file, whole.") from error
 
     def take(self, key: str, shape: tuple[int, ...]) -> Tensor:
+        """Return a tensor as FP32, after checking its shape and that it is finite."""
         tensor = self._tensors.get(key)
         if not isinstance(tensor, Tensor):
             raise self._mismatch(f"has no tensor {key}")
@@ -167,7 +172,8 @@ class _Tensors:
         self._taken.add(key)
         return tensor.float()
 
-    def require_spent(self, unused: str) -> None:
+    def require_all_taken(self, unused: str) -> None:
+        """Raise if a tensor was never taken, unless its name matches the pattern `unused`."""
         for key in self._tensors:
             if key not in self._taken and not re.fullmatch(unused, str(key)):
                 raise self._mismatch(f"has an extra tensor, {key}")
@@ -180,6 +186,8 @@ class _Tensors:
 
 
 class _Config:
+    """An upstream YAML config, checked against the settings that we implement."""
+
     def __init__(self, path: Path, required: dict[str, Any]) -> None:
         self._path = path
         _require_file(path)
@@ -203,17 +211,19 @@ class _Config:
             values = values.get(part) if isinstance(values, dict) else None
         return default if values is None else values
 
-    def size(self, key: str, default: int | None = None, most: int = 1 << 20) -> int:
+    def size(self, key: str, default: int | None = None, maximum: int = 1 << 20) -> int:
+        """Return the positive integer at a dotted key."""
         size = self._get(key, default)
-        if type(size) is not int or not 0 < size <= most:
+        if type(size) is not int or not 0 < size <= maximum:
             raise CheckpointError(f"{self._path} gives no usable {key}. Give the checkpoint's own.")
         return size
 
     def stack(self, block: str, names: str) -> StackConfig:
+        """Read a stack's sizes. `names` are the keys of width, heads, feed-forward and layers."""
         *widths, layers = (f"{block}.{name}" for name in names.split())
         try:
             width, heads, feed_forward = map(self.size, widths)
-            return StackConfig(width, heads, feed_forward, self.size(layers, most=MAX_LAYERS))
+            return StackConfig(width, heads, feed_forward, self.size(layers, maximum=MAX_LAYERS))
         except SettingError as error:
             raise CheckpointError(f"In {block} of {self._path}, {error}.") from error
 

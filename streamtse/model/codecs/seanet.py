@@ -9,17 +9,19 @@ STRIDES = (8, 5, 4, 2, 2)  # in the decoder's order
 
 
 def reflect(x: Tensor, left: int, right: int) -> Tensor:
-    """Pad by reflection; an input too short to reflect borrows zeros for it."""
+    """Pad the last axis by reflection. An input that is too short is first extended with zeros."""
     if left == right == 0:
         return x
     length = x.shape[-1]
     if statically_known_true(length > max(left, right)):
         return F.pad(x, (left, right), "reflect")
-    borrowed = torch.sym_max(max(left, right) - length + 1, 0)
-    return F.pad(F.pad(x, (0, borrowed)), (left, right), "reflect")[..., : left + length + right]
+    zeros = torch.sym_max(max(left, right) - length + 1, 0)
+    return F.pad(F.pad(x, (0, zeros)), (left, right), "reflect")[..., : left + length + right]
 
 
 class Conv(nn.Module):
+    """A convolution with reflection padding, followed by a GroupNorm."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
         super().__init__()
         self.stride, self.overhang = stride, kernel - stride
@@ -27,6 +29,7 @@ class Conv(nn.Module):
         self.norm = nn.GroupNorm(1, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, inputs, time] to [slots, outputs, ceil(time / stride)]."""
         right = self.overhang // 2
         to_stride = -x.shape[-1] % self.stride if self.stride > 1 else 0
         x = reflect(x, self.overhang - right, right + to_stride)
@@ -34,6 +37,8 @@ class Conv(nn.Module):
 
 
 class Upsample(nn.Module):
+    """A transposed convolution, followed by a GroupNorm."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.stride = stride
@@ -42,10 +47,13 @@ class Upsample(nn.Module):
         self.norm = nn.GroupNorm(1, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, inputs, time] to [slots, outputs, time * stride]."""
         return self.norm(self.conv(x))[..., self.kept]
 
 
 class Residual(nn.Module):
+    """A bottleneck of two convolutions, added to a convolutional shortcut."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.shortcut = Conv(width, width, 1)
@@ -54,20 +62,24 @@ class Residual(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, width, time] to the same shape."""
         return self.shortcut(x) + self.block(x)
 
 
 class Recurrent(nn.Module):
+    """A two-layer LSTM with a residual connection."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.lstm = nn.LSTM(width, width, 2, batch_first=True)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, width, time] to the same shape."""
         return x + self.lstm(x.transpose(1, 2))[0].transpose(1, 2)
 
 
 class SeanetEncoder(nn.Module):
-    """Makes training targets. It reads the whole signal, so it is never exported."""
+    """Encodes audio to make training targets. It is not causal, and is never exported."""
 
     def __init__(self, width: int, dimension: int) -> None:
         super().__init__()
@@ -80,12 +92,14 @@ class SeanetEncoder(nn.Module):
         self.layers.extend([Recurrent(width), nn.ELU(), Conv(width, dimension, 7)])
 
     def forward(self, samples: Tensor) -> Tensor:
-        """[slots, samples] at any level to latents [slots, frames, dimension]."""
+        """Encode [slots, samples], at any level, to latents [slots, frames, dimension]."""
         scale = 1e-8 + torch.sqrt(samples.square().mean(1, keepdim=True))
         return self.layers((samples / scale)[:, None]).transpose(1, 2)
 
 
 class SeanetDecoder(nn.Module):
+    """Decodes latents to audio. Its norms make the output of every call equally loud."""
+
     def __init__(self, width: int, dimension: int) -> None:
         super().__init__()
         width *= 2 ** len(STRIDES)
@@ -98,5 +112,5 @@ class SeanetDecoder(nn.Module):
         self.layers.extend([nn.ELU(), Conv(width, 1, 7)])
 
     def forward(self, latents: Tensor) -> Tensor:
-        """[slots, frames, dimension] to [slots, samples]. Every call comes out equally loud."""
+        """Decode latents [slots, frames, dimension] to [slots, samples]."""
         return self.layers(latents.transpose(1, 2))[:, 0]

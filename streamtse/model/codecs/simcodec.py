@@ -17,33 +17,42 @@ def _centred(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Co
 
 
 def _resampling(stride: int) -> tuple[int, int, int]:
-    """A kernel, stride and padding that change a length by exactly this factor."""
+    """Return a kernel size, stride and padding that change a length by exactly this factor."""
     return 2 * stride + stride % 2, stride, (stride + 1) // 2
 
 
 class Residual(nn.Module):
+    """A series of residual blocks, each a dilated convolution and then a plain one."""
+
     def __init__(self, width: int, kernel: int, dilations: tuple[int, ...]) -> None:
         super().__init__()
         self.dilated = nn.ModuleList(_centred(width, width, kernel, x) for x in dilations)
         self.plain = nn.ModuleList(_centred(width, width, kernel) for _ in dilations)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, width, time] to the same shape."""
         for dilated, plain in zip(self.dilated, self.plain, strict=True):
             x = x + plain(F.leaky_relu(dilated(F.leaky_relu(x, SLOPE)), SLOPE))
         return x
 
 
 class Stage(nn.Module):
-    """A change of rate, then the mean of residual blocks. The encoder norms their running sum."""
+    """Resamples its input, and then averages several residual blocks that run side by side.
+
+    In the encoder, the running sum is normalised after each block is added.
+    """
 
     def __init__(self, resample: nn.Conv1d | nn.ConvTranspose1d, shape: SimCodecShape) -> None:
         super().__init__()
         width, encodes = resample.out_channels, isinstance(resample, nn.Conv1d)
         self.resample = resample
         self.blocks = nn.ModuleList(Residual(width, k, shape.dilations) for k in shape.kernels)
-        self.norms = nn.ModuleList(nn.LayerNorm(width, NORM_EPS) for _ in shape.kernels * encodes)
+        self.norms = nn.ModuleList()
+        if encodes:
+            self.norms.extend(nn.LayerNorm(width, NORM_EPS) for _ in shape.kernels)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [slots, inputs, time] to [slots, outputs, resampled time]."""
         x = self.resample(x)
         total = x
         for index, block in enumerate(self.blocks):
@@ -53,7 +62,7 @@ class Stage(nn.Module):
 
 
 class SimCodec(Codec):
-    """GenTSE's codec. It reads both ways in time, so it only runs offline."""
+    """GenTSE's codec. It is not causal, so it only runs offline."""
 
     entries: Tensor
 

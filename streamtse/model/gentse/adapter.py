@@ -11,6 +11,8 @@ from streamtse.model.layers.kmeans import fit_codebooks
 
 
 class GenAdapter(BatchAdapter):
+    """Turns a training batch into GenTSE's conditioning and its two kinds of target tokens."""
+
     FROZEN, LAST_STACK = ("encoder", "centroids", "codec"), "acoustic"
 
     def __init__(self, model: GenTSE, batch: Batch, chunking: Chunking) -> None:
@@ -23,6 +25,7 @@ class GenAdapter(BatchAdapter):
 
     @staticmethod
     def fit_centroids(model: GenTSE, batches: list[Batch]) -> None:
+        """Fit the semantic vocabulary to the targets' WavLM frames by k-means."""
         frames = [model.semantic_frames(batch.target).flatten(0, 1) for batch in batches]
         fit_codebooks(model.centroids.weight[None], torch.cat(frames))
 

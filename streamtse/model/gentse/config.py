@@ -20,7 +20,7 @@ def _require_hop(name: str, strides: Sizes) -> None:
 
 @dataclass(frozen=True)
 class WavLmShape:
-    """By default, WavLM-Large up to its sixth layer."""
+    """The sizes of WavLM. The default is WavLM-Large up to its sixth layer."""
 
     num_hidden_layers: int = 6
     hidden_size: int = 1024
@@ -46,7 +46,7 @@ class WavLmShape:
 
 @dataclass(frozen=True)
 class DacShape:
-    """By default, the 16 kHz DAC's encoder."""
+    """The sizes of the Descript Audio Codec's (DAC's) encoder. The default is the 16 kHz model."""
 
     encoder_hidden_size: int = 64
     downsampling_ratios: Sizes = (2, 4, 5, 8)
@@ -57,6 +57,8 @@ class DacShape:
 
 @dataclass(frozen=True)
 class SimCodecShape:
+    """The sizes of SimCodec."""
+
     width: int = 512  # of the decoder's first stage; each later one halves it
     dimension: int = 512
     size: int = 8192
@@ -113,6 +115,7 @@ class GenConfig(Config):
 
 
 def shape_from(kind: Any, values: dict[str, Any]) -> Any:
+    """Build the dataclass `kind` from JSON values, turning lists back into tuples."""
     return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})
 
 

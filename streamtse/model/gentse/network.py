@@ -1,7 +1,8 @@
-"""GenTSE's whole-sequence forward: what trains, and what its cached steps must equal.
+"""GenTSE's whole-sequence forward, which is what trains and what its cached steps must match.
 
-Each stage reads [reference, marker, mixture, marker, its tokens], causally. The acoustic stage has
-the semantic tokens and a third marker before its own.
+There are two stages, each a causal language model: one generates semantic tokens, and the other
+acoustic tokens. Each reads [reference, marker, mixture, marker, its tokens]. The acoustic stage
+also reads a third marker and the semantic tokens, just after the mixture.
 """
 
 from collections.abc import Mapping
@@ -23,26 +24,30 @@ from streamtse.model.layers.stack import Stack
 from streamtse.specs import CodecSpec
 
 STAGES = ("semantic", "acoustic")
-SPEECH_RMS = 0.05  # the level at which both codecs hear everything
+SPEECH_RMS = 0.05  # audio is scaled to this level before DAC or SimCodec encodes it
 
 
 class GenOutputs(NamedTuple):
-    context: Tensor  # the mixture's WavLM and DAC frames, side by side
+    """The encoded mixture and each stage's logits."""
+
+    context: Tensor  # the mixture's WavLM and DAC frames, [slots, frames, both widths]
     semantic_logits: Tensor  # [slots, frames, 1, size]
-    acoustic_logits: Tensor
+    acoustic_logits: Tensor  # [slots, frames, 1, size]
 
 
 def unit_power(samples: Tensor) -> Tensor:
+    """Normalise audio [slots, samples] to zero mean and unit power."""
     samples = samples - samples.mean(1, keepdim=True)
     return samples / (samples.square().mean(1, keepdim=True) + 1e-14).sqrt()
 
 
 def on_grid(samples: Tensor) -> Tensor:
+    """Pad audio [slots, samples] on the right to a multiple of GRID_SAMPLES."""
     return F.pad(samples, (0, -samples.shape[1] % GRID_SAMPLES))
 
 
-class Inputs(nn.Module):
-    """What turns one stage's frames and tokens into its sequence."""
+class StageInputs(nn.Module):
+    """Embeds one stage's conditioning frames and tokens as its language model's input."""
 
     def __init__(self, frame_width: int, size: int, width: int) -> None:
         super().__init__()
@@ -50,30 +55,34 @@ class Inputs(nn.Module):
         self.separator, self.task = (nn.Parameter(torch.randn(width)) for _ in range(2))
         self.entries = nn.Parameter(torch.randn(size, width))
 
-    def heard(self, reference: Tensor, mixture: Tensor) -> Tensor:
+    def conditioning(self, reference: Tensor, mixture: Tensor) -> Tensor:
+        """Project two sets of frames [slots, frames, frame_width], and join them with a marker."""
         first, second = (self.frames(self.norm(x)) for x in (reference, mixture))
         return marked(first, self.separator, second)
 
-    def spoken(self, previous: Tensor) -> Tensor:
+    def generated(self, previous: Tensor) -> Tensor:
+        """Embed the previous tokens [slots, frames], with the task marker as the first frame."""
         return task_first(self.task, F.embedding(previous, self.entries))
 
 
 class GenTSE(Model):
+    """Generates the target's semantic tokens, then its acoustic tokens, and decodes those."""
+
     config: GenConfig
 
     def __init__(self, config: GenConfig) -> None:
-        from streamtse.model.gentse.front_ends import (
-            FrontEnds,  # only this family needs transformers
-        )
+        # Imported here, because only this family needs `transformers`.
+        from streamtse.model.gentse.front_ends import FrontEnds
 
         super().__init__(config)
         self.encoder = FrontEnds(config.wavlm, config.dac)
         (wavlm, dac), first, second = self.encoder.widths, config.semantic, config.acoustic
         self.centroids = nn.Embedding(config.semantic_size, wavlm)
-        self.semantic_inputs = Inputs(wavlm, config.semantic_size, first.width)
+        self.semantic_inputs = StageInputs(wavlm, config.semantic_size, first.width)
         self.semantic = Stack(first, first.width, config.semantic_size)
-        self.acoustic_inputs = Inputs(dac, config.codec.size, second.width)
-        # The semantic tokens as the acoustic stage reads them, after a marker.
+        self.acoustic_inputs = StageInputs(dac, config.codec.size, second.width)
+        # The semantic embedding: the acoustic stage's vectors for a marker (row 0) and for each
+        # semantic token. Checkpoints store it under this name.
         self.meanings = nn.Embedding(config.semantic_size + 1, second.width)
         self.acoustic = Stack(second, second.width, config.codec.size)
         self.codec = SimCodec(config.codec)
@@ -82,15 +91,17 @@ class GenTSE(Model):
     def codec_spec(self) -> CodecSpec:
         return self.codec.spec
 
-    def inputs_of(self, stage: str) -> Inputs:
+    def inputs_of(self, stage: str) -> StageInputs:
+        """Return the input embeddings of the stage "semantic" or "acoustic"."""
         return self.semantic_inputs if stage == "semantic" else self.acoustic_inputs
 
     def vocabularies(self) -> dict[str, Tensor]:
         return {stage: self.inputs_of(stage).entries[None] for stage in STAGES}
 
-    # Pieces that the whole-sequence forward and the cached steps have in common.
+    # Methods that the whole-sequence forward and the cached steps share.
 
     def encode(self, samples: Tensor) -> Tensor:
+        """Encode audio [slots, samples] to WavLM and DAC frames [slots, frames, both widths]."""
         x = unit_power(samples)
         return torch.cat([self.encoder.semantic(x), self.encoder.acoustic(x * SPEECH_RMS)], 2)
 
@@ -102,29 +113,35 @@ class GenTSE(Model):
         previous: Tensor,
         semantic: Tensor | None,
     ) -> Tensor:
-        """`previous` is a place that stands for the task, then the stage's tokens so far."""
+        """Build a stage's input [slots, positions, width] from the encoded reference and mixture.
+
+        `previous` [slots, frames] is a placeholder for the task marker, followed by the stage's
+        tokens so far. `semantic` [slots, frames] is given only to the acoustic stage.
+        """
         inputs, index = self.inputs_of(stage), STAGES.index(stage)
         parts = [
-            inputs.heard(*(x.split(self.encoder.widths, 2)[index] for x in (reference, context)))
+            inputs.conditioning(
+                *(x.split(self.encoder.widths, 2)[index] for x in (reference, context))
+            )
         ]
         if semantic is not None:
             parts.append(self.meanings(F.pad(semantic + 1, (1, 0))))
-        return torch.cat([*parts, inputs.spoken(previous)], 1)
+        return torch.cat([*parts, inputs.generated(previous)], 1)
 
     # The whole-sequence forward.
 
     def semantic_frames(self, clean: Tensor) -> Tensor:
-        """What the centroids quantise."""
+        """Encode [slots, samples] to the frames [slots, frames, width] behind semantic tokens."""
         return self.encoder.semantic(unit_power(clean))
 
     def acoustic_frames(self, clean: Tensor) -> Tensor:
-        """What the codec's entries quantise."""
+        """Encode [slots, samples] to the frames [slots, frames, width] behind acoustic tokens."""
         return self.codec.encode(unit_power(clean) * SPEECH_RMS)
 
     def logits(
         self, stage: str, reference: Tensor, context: Tensor, tokens: dict[str, Tensor]
     ) -> Tensor:
-        """Each frame's logits [slots, frames, size], given the stage's tokens before it."""
+        """Return each frame's logits [slots, frames, size], given the stage's earlier tokens."""
         previous, semantic = F.pad(tokens[stage], (1, -1)), tokens["semantic"]
         given = semantic if stage == "acoustic" else None
         x = self.sequence(stage, reference, context, previous, given)
@@ -132,6 +149,7 @@ class GenTSE(Model):
         return self.get_submodule(stage)(x, memory, slice(-previous.shape[1], None))
 
     def forward(self, mixture: Tensor, reference: Tensor, tokens: dict[str, Tensor]) -> GenOutputs:
+        """Run audio [slots, samples], teacher-forced on each stage's tokens [slots, frames]."""
         reference, context = self.encode(on_grid(reference)), self.encode(mixture)
         logits = (self.logits(stage, reference, context, tokens)[:, :, None] for stage in STAGES)
         return GenOutputs(context, *logits)

@@ -1,4 +1,4 @@
-"""LauraTSE's config: StarTSE's sizes, with its own rules for chunks."""
+"""LauraTSE's config, which has StarTSE's sizes and its own rules for chunks."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,6 +1,7 @@
-"""LauraTSE's whole-sequence forward: what its cached steps must equal.
+"""LauraTSE's whole-sequence forward, which its cached steps must match.
 
-It reads a passage of mixture whole, in both directions, so nothing carries over to the next one.
+It attends over a whole segment of the mixture in both directions, so no state carries over from one
+segment to the next.
 """
 
 from collections.abc import Mapping
@@ -22,54 +23,67 @@ FLOOR_DB = -100.0
 
 
 class LauraOutputs(NamedTuple):
-    context: Tensor  # the encoded mixture
+    """The output of each of LauraTSE's stages."""
+
+    context: Tensor  # the encoded mixture, [slots, mel frames, dimension]
     logits: Tensor  # [slots, frames, 2, codebook_size]
-    latents: Tensor
+    latents: Tensor  # [slots, frames, dimension]
 
 
-def _seeing_all(x: Tensor) -> WholeSequence:
+def _bidirectional(x: Tensor) -> WholeSequence:
     return WholeSequence(Layout(x.shape[1], causal=False), x)
 
 
 class LauraTSE(Network):
+    """Encodes a reference and a mixture, generates the target's tokens, and refines them."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.start = nn.Parameter(torch.randn(config.dimension))
 
-    # Pieces that the whole-sequence forward and the cached steps have in common.
+    # Methods that the whole-sequence forward and the cached steps share.
 
     def log_mel(self, padded: Tensor) -> Tensor:
-        """Decibels against the loudest point of a signal that has a hop of zeros at each end."""
+        """Return features [slots, mel frames, MEL_BANDS], relative to the signal's loudest point.
+
+        `padded` [slots, samples] must already have a hop of zeros at each end.
+        """
         db = self.features.mel_db(self.features.spectrum(padded)).clamp(min=FLOOR_DB)
         return self.features.relative(db, db.amax((1, 2))[:, None])
 
     def joined(self, reference: Tensor, context: Tensor) -> Tensor:
+        """Join the encoded reference and mixture [slots, frames, dimension] with a separator."""
         return marked(reference, self.separator, context)
 
     def selm_prefix(self, reference: Tensor, context: Tensor) -> Tensor:
-        """The places that see each other. The task and the frames follow them causally."""
+        """Return the conditioning [slots, positions, dimension]: start, reference and mixture.
+
+        Attention within it is bidirectional. The task marker and the tokens follow it causally.
+        """
         start = self.start.expand(context.shape[0], 1, -1)
         return torch.cat([start, self.joined(reference, context)], 1)
 
     def selm_inputs(self, previous: Tensor) -> Tensor:
+        """Embed the previous tokens [slots, frames, 2], with the task marker as the first frame."""
         return task_first(self.task, self.codebooks(previous))
 
     # The whole-sequence forward.
 
     def encode(self, samples: Tensor) -> Tensor:
+        """Encode audio [slots, samples] to [slots, mel frames, dimension]."""
         features = self.log_mel(F.pad(samples, (MEL_HOP, MEL_HOP - samples.shape[1] % MEL_HOP)))
-        return self.encoder(features, _seeing_all(features))
+        return self.encoder(features, _bidirectional(features))
 
     def forward(self, mixture: Tensor, reference: Tensor, tokens: Tensor) -> LauraOutputs:
-        """Teacher-forced on `tokens` [slots, frames, 2]."""
+        """Run audio [slots, samples] through each stage, teacher-forced on [slots, frames, 2]."""
         reference, context = self.encode(reference), self.encode(mixture)
         x = self.selm_prefix(reference, context)
-        self.selm(x, memory := _seeing_all(x))
+        self.selm(x, memory := _bidirectional(x))
         prefix = Prefix(memory.layers, torch.full((len(x),), x.shape[1], device=x.device))
         x = self.selm_inputs(F.pad(tokens, (0, 0, 1, -1)))
         logits = self.token_logits(self.selm(x, WholeSequence(Layout(x.shape[1]), x, prefix)))
         x = self.arlm_block(self.joined(reference, context), tokens)
-        latents = self.arlm(x, _seeing_all(x), slice(-tokens.shape[1], None))
+        latents = self.arlm(x, _bidirectional(x), slice(-tokens.shape[1], None))
         return LauraOutputs(context, logits, latents)
 
     def expected(
@@ -79,7 +93,7 @@ class LauraTSE(Network):
         tokens: Mapping[str, Tensor],
         chunking: Chunking | Offline,
     ) -> Expected:
-        """Live, run the window that each chunk ends, and keep that chunk's part of it."""
+        """Return what a bundle must give. When live, each chunk is the end of its own window."""
         chunk = window = mixture.shape[1]
         if isinstance(chunking, Chunking):
             chunk, window = chunking.samples, chunking.context_samples

@@ -1,13 +1,13 @@
-"""LauraTSE as cached steps, over passages of any length up to a bound.
+"""LauraTSE as cached steps, over segments of any length up to a bound.
 
-A passage goes through `encoder`, `selm_prefill`, `selm_step` for each further frame, `arlm` and a
-codec. Offline it is a segment of a file. Live it is the window that ends with the newest chunk.
+A segment goes through `encoder`, `selm_prefill`, `selm_step` for each further frame, `arlm` and a
+codec. Offline, it is a part of a file. Live, it is the window that ends with the newest chunk.
 """
 
 import torch
 
 from streamtse.chunking import MEL_HOP, Chunking, DynamicAxis, Offline
-from streamtse.model.cache.layout import HIDDEN
+from streamtse.model.cache.layout import MASKED
 from streamtse.model.cache.prefill import Prefill
 from streamtse.model.cache.ring import CachedAttention, Tensors
 from streamtse.model.lauratse.network import LauraTSE
@@ -18,6 +18,8 @@ from streamtse.specs import DecodingSpec
 
 
 class LauraSteps(SegmentSteps):
+    """LauraTSE's graphs, for an offline bundle or a live one."""
+
     model: LauraTSE
 
     def __init__(
@@ -41,11 +43,11 @@ class LauraSteps(SegmentSteps):
         mixture = max(1 + chunking.context_samples // MEL_HOP, reference)  # one graph encodes both
         reference = mixture if self.offline else reference
         self.new_frames = frames if isinstance(chunking, Offline) else model.codec.frames(chunking)
-        self.places = reference + mixture + EXTRA_POSITIONS + frames
+        self.positions = reference + mixture + EXTRA_POSITIONS + frames
         self.encoder_ring = self._ring("encoder", mixture)
-        self.selm_ring, self.arlm_ring = (self._ring(x, self.places) for x in ("selm", "arlm"))
-        most = {"reference": reference, "mel_frames": mixture, "prompt": frames, "frames": frames}
-        self._declare(most, [self.selm_ring], self.hop)
+        self.selm_ring, self.arlm_ring = (self._ring(x, self.positions) for x in ("selm", "arlm"))
+        maxima = {"reference": reference, "mel_frames": mixture, "prompt": frames, "frames": frames}
+        self._declare(maxima, [self.selm_ring], self.hop)
         self.dynamic_axes["window"] = DynamicAxis(1, "mel_frames", MEL_HOP, MEL_HOP)
         self.dynamic_axes["context"] = DynamicAxis(1, "mel_frames")
         if self.offline:
@@ -68,12 +70,12 @@ class LauraSteps(SegmentSteps):
     def inputs(self, slots: int) -> Tensors:
         chunking = self.chunking
         live = isinstance(chunking, Chunking)
-        tokens = (self._most("frames"), TOKENS_PER_FRAME)
+        tokens = (self._max_size("frames"), TOKENS_PER_FRAME)
         floats = self._shaped(
             slots,
             torch.float32,
-            window=((self._most("mel_frames") + 1) * MEL_HOP,),
-            reference=(self._most("reference"), self.model.config.dimension),
+            window=((self._max_size("mel_frames") + 1) * MEL_HOP,),
+            reference=(self._max_size("reference"), self.model.config.dimension),
             uniform=(self.new_frames, TOKENS_PER_FRAME),
             mixture=(self.new_frames * self.hop + (MEL_HOP if live else 0),),
             loudness=(1,),
@@ -85,36 +87,44 @@ class LauraSteps(SegmentSteps):
         return self.caches(slots) | floats | integers | codec
 
     def encoder(self, state: State) -> Tensors:
+        """Encode the audio in `window` to `context` [slots, mel frames, dimension]."""
         features = self.model.log_mel(state["window"])
         return {"context": self.model.encoder(features, Prefill(self.encoder_ring, features))}
 
     def selm_prefill(self, state: State) -> Tensors:
-        """`prompt` is a row that stands for the task, then the frames that are already spoken."""
+        """Fill the SELM's KV cache with the conditioning and prompt, and sample the first frame.
+
+        `prompt` [slots, frames, 2] is a placeholder for the task marker, followed by the frames
+        that have already been generated.
+        """
         prefix = self.model.selm_prefix(state["reference"], state["context"])
         x = torch.cat([prefix, self.model.selm_inputs(state["prompt"])], 1)
         output, updates = self._prefill(self.selm_ring, state, x, prefix.shape[1])
-        # The end token is never the first, which would leave nothing to decode.
+        # The end token is excluded here, as it would leave nothing to decode.
         logits = self.model.token_logits(output)
         return {"logits": logits, **self._draw_first(state, logits), **updates}
 
     def selm_step(self, state: State) -> Tensors:
+        """Sample the next frame of `tokens`. The end token is masked unless `may_end` is set."""
         model = self.model
         output, updates = self._step(
-            self.selm_ring, state, model.codebooks(self._last_drawn(state))
+            self.selm_ring, state, model.codebooks(self._last_tokens(state))
         )
         logits = model.token_logits(output, with_end=True)
         end = torch.arange(logits.shape[3], device=logits.device) == model.config.codebook_size
-        barred = torch.where(end & (state["may_end"][:, None, None, None] == 0), HIDDEN, 0.0)
-        drawn = self._draw(state, logits + barred, state["frame"], state["tokens"])
+        end_mask = torch.where(end & (state["may_end"][:, None, None, None] == 0), MASKED, 0.0)
+        drawn = self._draw(state, logits + end_mask, state["frame"], state["tokens"])
         return {"logits": model.token_logits(output), **drawn, **updates}
 
     def arlm(self, state: State) -> Tensors:
+        """Refine the generated tokens (the buffer "spoken") to [slots, frames, dimension]."""
         joined = self.model.joined(state["reference"], state["context"])
-        x = self.model.arlm_block(joined, state["spoken"], self.places)
+        x = self.model.arlm_block(joined, state["spoken"], self.positions)
         kept = state["spoken"].shape[1] if self.offline else self.new_frames
         memory = Prefill(self.arlm_ring, x, self.attention.query_parts)
         return {"latents": self.model.arlm(x, memory, slice(-kept, None))}
 
     def codec_segment(self, state: State) -> Tensors:
+        """Decode `latents` to [slots, samples], before (`decoded`) and after level control."""
         decoded = self.model.codec.decode(state["latents"], state["mixture"], self.chunking)
         return {"decoded": decoded, "output": self._levelled(state, decoded)}

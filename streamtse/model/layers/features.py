@@ -1,4 +1,4 @@
-"""Causal log-mel features. Always FP32: they span 80 dB of power."""
+"""Causal log-mel features. They are always FP32, because they span 80 dB of power."""
 
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -15,17 +15,19 @@ WINDOW = 2 * MEL_HOP
 BINS = WINDOW // 2 + 1
 RANGE_DB = 80.0
 POWER_FLOOR = 1e-15
-# RANGE_DB above the power floor, so that silence maps to the quietest feature.
+# The lowest reference level. It is RANGE_DB above the power floor, so that silence maps to the
+# quietest feature.
 LEVEL_FLOOR_DB = -70.0
 LEVEL_FALL_DB_PER_FRAME = 3.0 * MEL_HOP / SAMPLE_RATE
 
 
 def hann() -> Tensor:
+    """Return the Hann window [WINDOW], in FP64."""
     return torch.hann_window(WINDOW, dtype=torch.float64)
 
 
 def mel_filters() -> Tensor:
-    """Slaney's triangular filters with area normalisation. [BINS, MEL_BANDS]"""
+    """Return Slaney's triangular mel filters [BINS, MEL_BANDS], with area normalisation."""
     log_step = math.log(6.4) / 27
     top = 15 + math.log(SAMPLE_RATE / 2 / 1000) / log_step
     mel = torch.linspace(0, top, MEL_BANDS + 2, dtype=torch.float64)
@@ -37,34 +39,42 @@ def mel_filters() -> Tensor:
 
 
 def after_silence(samples: Tensor) -> Tensor:
-    """Give a signal the hop of history that its first frame reads."""
+    """Put one hop of zeros before samples [..., samples], as the first frame's history."""
     return F.pad(samples, (MEL_HOP, 0))
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[Any]:
-    """For features, codecs and losses, which training's mixed precision would spoil."""
+    """Return a context that turns autocast off on the device of `x`.
+
+    Training's mixed precision would spoil features, codecs and losses.
+    """
     kind = x.device.type
-    # An export would record even a context that changes nothing.
+    # The context is skipped when autocast is already off, as an export would still record it.
     mixed = not x.is_meta and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if mixed else nullcontext()
 
 
 def power(spectrum: Tensor) -> Tensor:
+    """Turn a spectrum [..., 2 * BINS] of real then imaginary parts into power [..., BINS]."""
     real, imaginary = spectrum.split(BINS, -1)
     return real * real + imaginary * imaginary
 
 
 def decibels(power: Tensor) -> Tensor:
+    """Convert power to decibels, with a floor so that silence stays finite."""
     return power.clamp(min=POWER_FLOOR).log() * (10 / math.log(10))
 
 
 def frame_shape(db: Tensor) -> Tensor:
-    """Each frame against its own peak, in units of 20 dB, which is about its spread."""
+    """Normalise decibels [slots, frames, bins] by each frame's own peak.
+
+    The result is roughly centred, and in units of 20 dB, which is about a frame's spread.
+    """
     return (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
 
 
 class Synthesis(nn.Module):
-    """The inverse of `Features.spectrum`, by overlap-add."""
+    """Inverts `Features.spectrum` by overlap-add."""
 
     window: Tensor
     basis: Tensor
@@ -78,9 +88,12 @@ class Synthesis(nn.Module):
         self.register_buffer("basis", basis.float(), persistent=False)
 
     def forward(self, spectrum: Tensor) -> Tensor:
-        """[slots, frames, 2 * BINS] to [slots, (1 + frames) * hop]. The last hop is unfinished."""
+        """Turn a spectrum [slots, frames, 2 * BINS] into samples [slots, (1 + frames) * hop].
+
+        The last hop is incomplete until the next frame has been added to it.
+        """
         with full_precision(spectrum):
-            if self.training:  # as in `Features.spectrum`
+            if self.training:  # an FFT is quicker, but cannot be exported to TensorRT
                 frames = torch.fft.irfft(torch.complex(*spectrum.split(BINS, 2))) * self.window
             else:
                 frames = spectrum @ self.basis
@@ -89,39 +102,49 @@ class Synthesis(nn.Module):
 
 
 class Features(nn.Module):
+    """Computes log-mel features, normalised by the signal's recent peak."""
+
     fourier: Tensor
     filters: Tensor
 
     def __init__(self, centre_db: float, unit_db: float) -> None:
         super().__init__()
         self.centre_db, self.unit_db = centre_db, unit_db
-        # A matrix product, because TensorRT has no DFT operator.
+        # The Fourier transform is a matrix product, because TensorRT has no DFT operator.
         basis = torch.fft.rfft(torch.diag(hann()))
         fourier = torch.cat([basis.real, basis.imag], 1).float()
         self.register_buffer("fourier", fourier, persistent=False)
         self.register_buffer("filters", mel_filters(), persistent=False)
 
     def spectrum(self, samples: Tensor) -> Tensor:
-        """[slots, (1 + frames) * hop] to real then imaginary parts, [slots, frames, 2 * BINS]."""
+        """Return the STFT [slots, frames, 2 * BINS] of samples [slots, (1 + frames) * hop].
+
+        The real parts come first, and then the imaginary parts.
+        """
         hops = samples.unflatten(1, (-1, MEL_HOP))
         frames = torch.cat([hops[:, :-1], hops[:, 1:]], 2)
-        if self.training:  # the product would take a tenth of the starter's training step
+        if self.training:  # the matrix product would take a tenth of the starter's training step
             bins = torch.fft.rfft(frames * hann().to(frames))
             return torch.cat([bins.real, bins.imag], 2)
         return frames @ self.fourier
 
     def mel_db(self, spectrum: Tensor) -> Tensor:
+        """Turn a spectrum [slots, frames, 2 * BINS] into decibels [slots, frames, MEL_BANDS]."""
         return decibels(power(spectrum) @ self.filters)
 
     def relative(self, db: Tensor, level: Tensor) -> Tensor:
-        """Decibels as the networks read them: against each frame's level, floored and scaled."""
+        """Turn decibels [slots, frames, bands] into the networks' input, of the same shape.
+
+        They are taken relative to `level` [slots, frames or 1], then floored, centred and scaled.
+        """
         return ((db - level[:, :, None]).clamp(min=-RANGE_DB) - self.centre_db) / self.unit_db
 
     def forward(self, spectrum: Tensor, level: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the features, and each frame's level: the slowly falling peak so far.
+        """Return a spectrum's features [slots, frames, MEL_BANDS] and levels [slots, frames].
 
-        `level` [slots, 1] is that of the frame before. Levels are counted up from their floor,
-        so that a stream's state can start at zero.
+        A frame's level is the peak so far, which decays slowly. `level` [slots, 1] is the level of
+        the frame before these. Levels are in decibels above LEVEL_FLOOR_DB, so that a stream's
+        state can start at zero.
         """
         db = self.mel_db(spectrum)
         peak = db.amax(2) - LEVEL_FLOOR_DB
