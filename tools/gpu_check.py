@@ -2,32 +2,46 @@
 
     python tools/gpu_check.py [FOLDER]
 
-It needs no installation beyond the dependencies. With no TensorRT it still runs the chunk loop,
-graph capture and kernels, through PyTorch.
+streamtse need not be installed, but its dependencies, pytest, pytest-xdist and psutil must be. With
+no TensorRT it still runs the chunk loop, graph capture and kernels, through PyTorch.
 """
 
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 ROOT = Path(__file__).parents[1]
 CHECK_SECONDS, BENCHMARK_SECONDS = 360, 110
 
 
 class Step(NamedTuple):
+    """The result of one command of the check."""
+
     command: str
     passed: bool
     seconds: float
     output: str
 
 
+def kill_with_descendants(pid: int) -> None:
+    """Kill a process and all its workers, which would otherwise keep holding the GPU."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def run(deadline: float, name: str, *arguments: object) -> Step:
+    """Run pytest or a streamtse command, and stop it at `deadline` (a `time.monotonic` value)."""
     began, words = time.monotonic(), list(map(str, arguments))
     module = [name] if name == "pytest" else ["streamtse", name]
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -38,12 +52,12 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
             stderr=log,
             cwd=ROOT,
             env=os.environ | {"PYTHONPATH": paths},
-            start_new_session=True,
         )
         try:
             passed = process.wait(max(deadline - began, 1)) == 0
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # its workers too, which hold the card
+            kill_with_descendants(process.pid)
+            process.wait()
             passed = False
             print("Stopped: out of time.", file=log)
         log.seek(0)
@@ -53,6 +67,7 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
 
 
 def main() -> None:
+    """Run the GPU tests, an export, its verification and a benchmark, and write the report."""
     sys.path.insert(0, str(ROOT))
     from streamtse.export.target import local_device
     from streamtse.export.tensorrt.engine_builder import can_build_for
