@@ -17,12 +17,14 @@ from streamtse.starter import DEMO_RECORDINGS
 
 
 def energy_with_torch(samples: np.ndarray) -> float:
+    """Compute the samples' energy on the GPU with PyTorch."""
     import torch
 
     return float(torch.from_numpy(samples).cuda().square().sum())
 
 
 def energy_with_pycuda(samples: np.ndarray) -> float:
+    """Compute the samples' energy on the GPU with PyCUDA."""
     import pycuda.autoprimaryctx  # noqa: F401
     from pycuda import gpuarray
 

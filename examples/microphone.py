@@ -1,4 +1,4 @@
-"""Hear one voice from the microphone, live. Wear headphones.
+"""Plays one voice from the microphone, live. Wear headphones.
 
 pip install sounddevice
 python examples/microphone.py BUNDLE VOICE_FILE
@@ -19,7 +19,7 @@ with (
     extractor.open(voice, RATE) as stream,
     sounddevice.Stream(RATE, channels=1, dtype="float32", latency=SLACK_SECONDS) as device,
 ):
-    # Output comes a chunk at a time. Starting this far behind, the queue never runs dry.
+    # Output arrives a chunk at a time. This much leading silence keeps the queue from emptying.
     queue = np.zeros(round(stream.delay_seconds * RATE), np.float32)
     print("Listening. Ctrl-C stops.")
     try:

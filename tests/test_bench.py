@@ -1,14 +1,16 @@
 """`bench-rtf` reports what it ran. No test here asserts a speed."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 from support import assert_refused, bench, cli, tiny_model
 
 from streamtse import Stream
-from streamtse.bench import timing, width
-from streamtse.bench.roofline import stage_roofline
+from streamtse.bench import roofline, timing, width
+from streamtse.runtime.manifest import read_manifest
 
 
 def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
@@ -34,23 +36,45 @@ def test_bench_reports_the_runtime_beside_its_baseline(bundle, tmp_path):
         assert f"{side['rtf']:.4f}" in result.stdout
 
 
-def test_floors_count_what_each_stage_must_read_and_multiply(tiny):
-    floors = stage_roofline(tiny_model(), tiny.backend.manifest)
-    # Two layers of width 32, each with 4 + 2 square matrices; the input's and the logits' too.
+@pytest.mark.parametrize(
+    ("bytes_per_second", "macs_per_second", "nanoseconds_per_value"),
+    [(1e9, 1e9, 4), (8e9, 0.1e9, 10)],
+    ids=["limited by memory", "limited by arithmetic"],
+)
+def test_the_roofline_is_the_slower_of_reading_and_multiplying(
+    tiny, monkeypatch, bytes_per_second, macs_per_second, nanoseconds_per_value
+):
+    monkeypatch.setattr(roofline, "_measure_bandwidth", lambda size: bytes_per_second)
+    monkeypatch.setattr(roofline, "_measure_mac_rate", lambda int8: macs_per_second)
+    found = roofline.stage_roofline(tiny_model(), tiny.backend.manifest)
+    # Two layers of width 32, each with 4 + 2 square matrices, plus the input and output layers.
     weights, prefix, block = 2 * 6 * 32 * 32 + 16 * 32 + 32 * 66, 95, 50
-    keys = sum(prefix + 2 * block + place for place in range(38, block + 1))
-    assert floors.gigamacs["selm_step"] * 1e9 == pytest.approx(13 * weights + 2 * 3 * 32 * keys)
-    assert floors.megabytes["selm_step"] == pytest.approx(4e3 * floors.gigamacs["selm_step"])
-    assert floors.ms["selm_step"] >= floors.megabytes["selm_step"] / floors.gigabytes_per_second / 2
+    keys = sum(prefix + 2 * block + position for position in range(38, block + 1))
+    # Each of the 13 decode steps reads every 4-byte value once, and multiplies by it once.
+    values = 13 * weights + 2 * 3 * 32 * keys
+    assert found.gigamacs["selm_step"] == pytest.approx(values / 1e9)
+    assert found.megabytes["selm_step"] == pytest.approx(4 * values / 1e6)
+    assert found.ms["selm_step"] == pytest.approx(values * nanoseconds_per_value / 1e6)
 
 
-def test_all_baselines_are_timed_in_the_same_run(bundle, monkeypatch):
-    compiled = []
-    monkeypatch.setattr("torch.compile", lambda x, **_: compiled.append(x.__name__) or x)
-    said = bench("--bundle", bundle(), "--count", 1, "--threads", 1, "--all-baselines").stdout
-    names = [line.partition("x ")[2] for line in said.splitlines()[-3:]]
+def test_all_baselines_runs_compiled_graphs_and_an_fp32_bundle(bundle, monkeypatch):
+    graph_runs = []
+
+    def run_captured_graph(graph, example_inputs, **options):
+        def run(*inputs):
+            graph_runs.append(graph)
+            return graph(*inputs)
+
+        return run
+
+    # torch.compile really captures the steps. Only Inductor's C++ build, of minutes, is left out.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=run_captured_graph))
+    monkeypatch.setattr(timing, "STAGE_CHUNKS", 1)
+    result = bench("--bundle", bundle(), "--count", 1, "--threads", 1, "--all-baselines")
+    names = [line.partition("x ")[2] for line in result.stdout.splitlines()[-3:]]
     assert names == ["PyTorch eager", "torch.compile", "ONNX FP32"]
-    assert "selm_step" in compiled and "its floor" in said
+    assert len(set(graph_runs)) >= len(read_manifest(bundle()).stream_graphs)
+    assert "roofline" in result.stdout
 
 
 def test_the_width_benchmark_goes_through_every_interface(bundle, tmp_path, monkeypatch):

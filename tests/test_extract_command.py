@@ -54,7 +54,7 @@ def test_a_file_that_does_not_state_its_length_can_be_a_reference(extract, tmp_p
     assert extract("piped.flac", "piped.flac").exit_code == 0
 
 
-def test_vorbis_takes_long_pieces_and_refuses_the_rates_that_crash_it(tmp_path):
+def test_vorbis_takes_long_blocks_and_refuses_the_rates_that_crash_it(tmp_path):
     with audio_writer(tmp_path / "a.ogg", 192_000) as write:
         write(np.zeros(2_600_000, np.float32))
     assert soundfile.info(tmp_path / "a.ogg").frames == 2_600_000
@@ -62,7 +62,7 @@ def test_vorbis_takes_long_pieces_and_refuses_the_rates_that_crash_it(tmp_path):
         pass
 
 
-def test_an_mp3_read_in_pieces_equals_one_read_whole(tmp_path):
+def test_an_mp3_read_in_blocks_equals_one_read_whole(tmp_path):
     soundfile.write(tmp_path / "a.mp3", MIXTURE, 16_000)
     whole = soundfile.read(tmp_path / "a.mp3", dtype="float32")[0]
     np.testing.assert_allclose(read_model_rate(tmp_path / "a.mp3"), whole, atol=1e-6)

@@ -28,6 +28,7 @@ SCRIPTS = {
 
 
 def main() -> None:
+    """Synthesise each voice's reference and speech, and overwrite the shipped recordings."""
     for (speaker, name), (reference, speech) in SCRIPTS.items():
         model = f"en/en_US/{name}/medium/en_US-{name}-medium.onnx"
         files = (hf_hub_download("rhasspy/piper-voices", model + end) for end in ("", ".json"))

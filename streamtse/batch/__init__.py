@@ -1,1 +1,1 @@
-"""Extracting from files: one, or a folder or list of them."""
+"""Extraction from a file, a pipe, or a folder or list of files."""

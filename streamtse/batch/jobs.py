@@ -13,27 +13,31 @@ from streamtse.errors import SettingError
 from streamtse.io.tables import SURPLUS, read_lines, read_table, with_slashes
 
 TABLES, KALDI = (".csv", ".tsv"), ".scp"
-# As Libri2Mix's metadata names them.
+# Libri2Mix's metadata uses these names for our columns.
 COLUMN_ALIASES = {"mixture_path": "mixture", "reference_path": "reference", "mixture_id": "id"}
 
 
 class Job(NamedTuple):
+    """One mixture to extract from, with its reference and the name of its output."""
+
     mixture: Path
     reference: Path
-    output: str  # within the output folder
+    output: str  # relative to the output folder
 
 
 class Fault(NamedTuple):
-    """An entry that cannot become a job. The others still run."""
+    """A list entry that cannot become a job. It is reported, and the other jobs still run."""
 
     message: str
 
 
 def is_batch(path: Path) -> bool:
+    """Return whether a path is a folder or a list, and not a single recording."""
     return path.is_dir() or path.suffix.lower() in (*TABLES, KALDI)
 
 
 def read_jobs(source: Path, reference: Path | None, output: Path) -> list[Job | Fault]:
+    """Return the jobs for a folder or list, without duplicates and with distinct output names."""
     if reference and not reference.exists():
         raise SettingError(f"There is no file {reference}. Check the path.")
     if source.suffix.lower() in TABLES and not source.is_dir():
@@ -54,7 +58,7 @@ def _one_voice(reference: Path, source: Path) -> Path:
 
 
 def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Fault]:
-    """With a folder of references, each has its mixture's relative path, in any format."""
+    """Make a job for each recording. In a folder of references, match them by relative path."""
     if output.resolve() in (folder.resolve(), reference.resolve()):
         raise SettingError(f"{output} holds the inputs. Name another output folder.")
     inside = [x.resolve() for x in (output, reference) if folder.resolve() in x.resolve().parents]
@@ -77,7 +81,7 @@ def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Faul
             voices[path.relative_to(reference).with_suffix("")].append(path)
     for name, output_name in outputs.items():
         found = voices[name.with_suffix("")]
-        # A video often lies beside the audio that was taken from it.
+        # Prefer audio, since a video is often kept next to the audio that was taken from it.
         found = [x for x in found if x.suffix.lower() in (*FORMATS, ".voice")] or found
         wanted = f"{reference / name.with_suffix('')}.*"
         entries.append(
@@ -89,7 +93,11 @@ def _from_folder(folder: Path, reference: Path, output: Path) -> list[Job | Faul
 
 
 def _output_names(mixtures: list[Path]) -> dict[Path, str]:
-    """Keep each name. A format that cannot be written becomes a.wav, or a.m4a.wav in a clash."""
+    """Name each output after its mixture.
+
+    If we cannot write the mixture's format, a.m4a becomes a.wav, or a.m4a.wav if another mixture is
+    also called a.
+    """
     stems = Counter(str(path.with_suffix("")).casefold() for path in mixtures)
 
     def name(path: Path) -> str:
@@ -106,7 +114,7 @@ def _is_recording(path: Path) -> bool:
 
 
 def _from_table(path: Path, reference: Path | None) -> list[Job | Fault]:
-    """Paths are relative to the list. `reference` serves the rows that name none."""
+    """Make a job for each row. Paths are relative to the table, and `reference` is the default."""
     required = ("mixture",) if reference else ("mixture", "reference")
     default = reference and _one_voice(reference, path)
     entries: list[Job | Fault] = []
@@ -124,7 +132,7 @@ def _from_table(path: Path, reference: Path | None) -> list[Job | Fault]:
 
 
 def _from_kaldi(path: Path, reference: Path) -> list[Job | Fault]:
-    """As in Kaldi, paths are relative to the working directory."""
+    """Make a job for each key. As in Kaldi, paths are relative to the working directory."""
     voices = _read_kaldi(reference) if reference.suffix.lower() == KALDI else None
     entries: list[Job | Fault] = []
     for key, mixture in _read_kaldi(path).items():
@@ -155,19 +163,19 @@ def _read_kaldi(path: Path) -> dict[str, Path | Fault]:
 
 
 def _file_name(key: str) -> str:
-    """A key is a name, never a path."""
+    """Turn a key into a safe file name, so that it cannot point outside the output folder."""
     return re.sub(r'^\.|[\x00-\x1f/\\:*?"<>|]', "_", key.removesuffix(".wav")) + ".wav"
 
 
 def inputs_of(job: Job, output: Path) -> list[str]:
-    """From the output folder, so that a project may be moved whole."""
+    """Return a job's input paths relative to the output folder, so that both can move together."""
     return [
         os.path.relpath(path.resolve(), output.resolve()) for path in (job.mixture, job.reference)
     ]
 
 
 def _with_distinct_outputs(entries: list[Job | Fault], output: Path) -> list[Job | Fault]:
-    """Names that clash, even on a disk that ignores case, each get a tag made from their inputs."""
+    """Add a hash of the inputs to each output name that clashes with another, ignoring case."""
     uses = Counter(job.output.casefold() for job in entries if isinstance(job, Job))
 
     def tagged(job: Job) -> Job:

@@ -20,13 +20,13 @@ def warn_if_muted(
     sample_rate: int,
     name: str,
 ) -> Iterator[Samples]:
-    """Yield `extract(blocks)`, and warn at the end if it is over MUTED_DB quieter than they are."""
-    heard, kept = _Listener(sample_rate), 0.0
-    for block in extract(map(heard.add, blocks)):
-        kept += float(block @ block)
+    """Yield `extract(blocks)`. Warn at the end if speech came out over MUTED_DB quieter."""
+    meter, output_energy = _InputMeter(sample_rate), 0.0
+    for block in extract(map(meter.add, blocks)):
+        output_energy += float(block @ block)
         yield block
-    heard.finish()
-    if heard.has_speech and kept < heard.energy * 10 ** (-MUTED_DB / 10):
+    meter.finish()
+    if meter.has_speech and output_energy < meter.energy * 10 ** (-MUTED_DB / 10):
         warnings.warn(
             f"Almost nothing of {name} was kept, though it has speech in it. If the reference's "
             "speaker is in it, take a reference from the same recording, or limit the loss with "
@@ -35,8 +35,8 @@ def warn_if_muted(
         )
 
 
-class _Listener:
-    """Measures a recording a few seconds at a time, in memory that does not grow."""
+class _InputMeter:
+    """Measures the input's energy and detects speech, a few seconds at a time to bound memory."""
 
     def __init__(self, sample_rate: int) -> None:
         self.energy, self.has_speech = 0.0, False
@@ -45,6 +45,7 @@ class _Listener:
         self._count = 0
 
     def add(self, block: Samples) -> Samples:
+        """Record an audio block, and return it unchanged."""
         self._waiting.append(block)
         self._count += len(block)
         if self._count >= self._window:
@@ -52,6 +53,7 @@ class _Listener:
         return block
 
     def finish(self) -> None:
+        """Measure the blocks that have been added since the last measurement."""
         samples = np.concatenate([NOTHING, *self._waiting])
         self._waiting, self._count = [], 0
         # Each hop's own mean is left out, as the model's input has no DC offset.

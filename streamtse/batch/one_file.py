@@ -24,6 +24,8 @@ REMEMBERED_VOICES = 4
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `streamtse extract` that apply to every file."""
+
     seed: int = 0
     top_k: int | None = None
     as_published: bool = False
@@ -31,16 +33,20 @@ class Options:
     max_attenuation_db: float = math.inf
 
     def for_streams(self) -> dict[str, Any]:
+        """Return the options that are keyword arguments of `Extractor.open`."""
         return {name: getattr(self, name) for name in ("seed", "top_k", "max_attenuation_db")}
 
 
 class FileExtractor:
+    """Extracts from files with one set of options, reusing the model and recent voices."""
+
     def __init__(self, load: Callable[[], Extractor], options: Options) -> None:
-        """`load` is called once the files have been checked, as a first export takes a while."""
+        """Keep `load` for when the files have been checked, since a first export is slow."""
         self.load, self.options = lru_cache(load), options
         self._read_voice = lru_cache(REMEMBERED_VOICES)(Voice.load)
 
     def __call__(self, mixture: Path, reference: Path, output: Path) -> None:
+        """Extract the reference's voice from the mixture file, and write it to `output`."""
         options = self.options
         voice = None if options.as_published else self._read_voice(reference)
         with AudioFile(mixture, options.channel) as source:
@@ -51,25 +57,27 @@ class FileExtractor:
             with audio_writer(output, rate, source.subtype) as write:
                 extractor = self.load()
                 if voice is None:
-                    whole = _whole(extractor, "mixture", mixture)
-                    sample = _whole(extractor, "reference", reference)
+                    mixed = _read_whole(extractor, "mixture", mixture)
+                    enrolment = _read_whole(extractor, "reference", reference)
                     write(
-                        extractor.extract_as_published(whole, sample, options.seed, options.top_k)
+                        extractor.extract_as_published(
+                            mixed, enrolment, options.seed, options.top_k
+                        )
                     )
                     return
                 seconds = source.seconds and math.ceil(source.seconds)
-                pieces = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
-                for piece in self.extract(pieces, voice, rate, str(mixture)):
-                    write(piece)
+                blocks = tqdm(source.pieces(), "Extracting", seconds, False, unit="s", disable=None)
+                for block in self.extract(blocks, voice, rate, str(mixture)):
+                    write(block)
 
     def extract(
         self, blocks: Iterable[Samples], voice: Voice, sample_rate: int, name: str
     ) -> Iterator[Samples]:
-        """Yield the voice in a recording's blocks. `name` is the recording's, for warnings."""
+        """Yield the extracted audio block by block. `name` labels the recording in warnings."""
         options = self.options.for_streams()
         run = partial(self.load().extract_pieces, voice=voice, sample_rate=sample_rate, **options)
         return warn_if_muted(run, blocks, sample_rate, name)
 
 
-def _whole(extractor: Extractor, role: str, path: Path) -> Samples:
+def _read_whole(extractor: Extractor, role: str, path: Path) -> Samples:
     return read_model_rate(path, partial(check_published_length, extractor.backend, role))

@@ -1,4 +1,4 @@
-"""Raw PCM on standard input or output, to sit between ffmpeg or sox commands."""
+"""Extraction with raw PCM on standard input or output, for use between ffmpeg or sox commands."""
 
 import sys
 from contextlib import ExitStack
@@ -19,6 +19,8 @@ STANDARD = Path("-")
 
 
 class RawFormat(NamedTuple):
+    """The layout of raw PCM, which has no header to describe it."""
+
     rate: int | None
     channels: int
     pcm: Pcm
@@ -27,18 +29,18 @@ class RawFormat(NamedTuple):
 def extract_piped(
     files: FileExtractor, mixture: Path, reference: Path, output: Path, raw: RawFormat
 ) -> None:
-    """Either end may still be a file. Output is written as soon as each chunk is ready."""
+    """Extract when the input, the output or both are pipes. Write each chunk once it is ready."""
     options, voice = files.options, Voice.load(reference)
     with ExitStack() as until_saved, ExitStack() as opened:
         if mixture != STANDARD:
             source = opened.enter_context(AudioFile(mixture, options.channel))
-            rate, pieces = source.samplerate, source.pieces()
+            rate, blocks = source.samplerate, source.pieces()
         elif raw.rate is None:
             raise SettingError("Raw PCM does not say its sample rate. Give it, as in --rate 16000.")
         else:
             check_rate(rate := raw.rate)
             packets = Packets(raw.channels, options.channel, raw.pcm)
-            pieces = map(packets.read, read_standard_input(until_saved))
+            blocks = map(packets.read, read_standard_input(until_saved))
         write: Any = partial(_standard_output, Packets(pcm=raw.pcm, as_bytes=True))
         if output != STANDARD:
             check_outputs([output], [reference, "/dev/stdin"])
@@ -46,8 +48,8 @@ def extract_piped(
         elif sys.stdout.isatty():
             raise SettingError("Standard output is a terminal. Pipe it on, or name a file with -o.")
         name = "the input" if mixture == STANDARD else str(mixture)
-        for piece in files.extract(pieces, voice, rate, name):
-            write(piece)
+        for block in files.extract(blocks, voice, rate, name):
+            write(block)
 
 
 def _standard_output(packets: Packets, samples: Samples) -> None:

@@ -1,4 +1,4 @@
-"""Runs a batch's jobs. A journal beside the outputs says what each was made from."""
+"""Runs a batch of jobs, and keeps a journal so that a rerun can skip those that are done."""
 
 import dataclasses
 import hashlib
@@ -21,7 +21,10 @@ JOURNAL = ".streamtse-journal"
 
 
 class _Journal:
-    """Outputs are known by their content, so a file that someone has replaced is not ours."""
+    """Records the inputs and settings that each output was made from.
+
+    Entries are keyed by the output's name and hash, so a file that was edited or replaced has none.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -31,9 +34,11 @@ class _Journal:
                 self._made.update([json.loads(line)])
 
     def origin(self, name: str, file: Path) -> dict[str, Any]:
+        """Return what a file was made from, or an empty dict if the journal does not know it."""
         return self._made.get(f"{name} {sha256(file)}", {})
 
     def note(self, name: str, file: Path, **origin: Any) -> None:
+        """Record what a file was made from."""
         with self._path.open("a") as journal:
             print("\n" + json.dumps([f"{name} {sha256(file)}", origin]), end="", file=journal)
 
@@ -41,12 +46,12 @@ class _Journal:
 def run_batch(
     entries: list[Job | Fault], folder: Path, extract: FileExtractor, report: Callable[[str], None]
 ) -> Counter[str]:
-    """Return how many entries were written, skipped and failed."""
+    """Run every job, passing failures to `report`. Count those written, skipped and failed."""
     manifest, outcomes = extract.load().backend.manifest, Counter[str]()
     settings = [manifest.files, dataclasses.asdict(extract.options)]
     settings_hash = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
     jobs = [entry for entry in entries if isinstance(entry, Job)]
-    read = {identity(path) for job in jobs for path in (job.mixture, job.reference)}
+    input_ids = {identity(path) for job in jobs for path in (job.mixture, job.reference)}
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / f"{JOURNAL}.lock", timeout=0):
@@ -55,7 +60,7 @@ def run_batch(
                 try:
                     if isinstance(entry, Fault):
                         raise AudioError(entry.message)
-                    outcomes[_run(entry, folder, extract, journal, settings_hash, read)] += 1
+                    outcomes[_run(entry, folder, extract, journal, settings_hash, input_ids)] += 1
                 except (AudioError, BackendError, OSError) as error:
                     report(str(error) if isinstance(entry, Fault) else f"{entry.output}: {error}")
                     outcomes["failed"] += 1
@@ -65,9 +70,14 @@ def run_batch(
 
 
 def _run(
-    job: Job, folder: Path, extract: FileExtractor, journal: _Journal, settings: str, read: set[Any]
+    job: Job,
+    folder: Path,
+    extract: FileExtractor,
+    journal: _Journal,
+    settings: str,
+    input_ids: set[Any],
 ) -> str:
-    """Make one output, unless it is up to date. `read` identifies all the batch's inputs."""
+    """Make one output, unless it is up to date. `input_ids` identifies the batch's input files."""
     output, paths = folder / job.output, (job.mixture, job.reference)
     inputs = inputs_of(job, folder)
     version = [settings, *([x.stat().st_size, x.stat().st_mtime_ns] for x in paths if x.is_file())]
@@ -80,10 +90,10 @@ def _run(
             )
         if known["version"] == version:
             return "skipped"
-        if identity(output) in read:
+        if identity(output) in input_ids:
             raise AudioError(f"{output} is one of the inputs. Name another output folder.")
     with staged(output) as draft:
         extract(job.mixture, job.reference, draft)
-        # Before the file appears, so that a kill cannot leave it unrecorded.
+        # Record it before the file appears, so that a kill cannot leave it unrecorded.
         journal.note(job.output, draft, inputs=inputs, version=version)
     return "written"

@@ -1,4 +1,4 @@
-"""Raw PCM from standard input, until its source ends or a signal ends the recording."""
+"""Reads raw PCM from standard input, until the source ends or a signal stops the recording."""
 
 import os
 import re
@@ -13,8 +13,8 @@ from typing import Any
 
 from streamtse.errors import AudioError
 
-READ_BYTES, MARK_BYTES, PROBE_BYTES = 65_536, 8, 16_384
-FILE_MARKS = {
+READ_BYTES, SIGNATURE_BYTES, PROBE_BYTES = 65_536, 8, 16_384
+FILE_SIGNATURES = {
     rb"RIFF|RF64|riff\x2e\x91": "a WAV",
     rb"fLaC": "a FLAC",
     rb"OggS": "an Ogg",
@@ -23,24 +23,30 @@ FILE_MARKS = {
     rb"....(ftyp|styp|moov|moof)": "an MP4 or M4A",
     rb"FORM|caff|\.snd|#!AMR|NIST_1A|wvpk|FLV\x01|\x30\x26\xb2\x75": "an encoded audio",
 }
-# PCM may start like one of these frames by chance, so FFmpeg has to find more of them.
-FRAME_MARKS = {
+# PCM may start like one of these frames by chance, so FFmpeg must confirm the format.
+FRAME_SIGNATURES = {
     rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd]": "an MP3",
     rb"\xff[\xf0\xf1\xf8\xf9]": "an AAC",
     rb"\x0b\x77": "an AC-3",
     rb"\x47\x40|\x00\x00\x01\xba": "an MPEG",
 }
-# After SIGTERM or SIGHUP, the source has this long, and this much room, to send what it holds.
-LAST_SECONDS, LAST_BYTES = 0.5, 2**20
+# After SIGTERM or SIGHUP, the source's buffered audio is read for this long, up to this size.
+DRAIN_SECONDS, DRAIN_BYTES = 0.5, 2**20
 
 
 def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
-    """Yield bytes as they come. Signals end only the input, until `until_saved` is closed."""
+    """Yield bytes as they arrive, and refuse input that is an encoded audio file.
+
+    Until `until_saved` is closed, a signal ends the input and not the process, so the output can
+    still be saved.
+    """
     stdin: Any = sys.stdin.buffer
-    start = stdin.read(MARK_BYTES)
+    start = stdin.read(SIGNATURE_BYTES)
     if not start:
         raise AudioError("Standard input was empty. Check the command that feeds it.")
-    if (kind := _kind(FILE_MARKS, start)) is None and (framed := _kind(FRAME_MARKS, start)):
+    if (kind := _kind(FILE_SIGNATURES, start)) is None and (
+        framed := _kind(FRAME_SIGNATURES, start)
+    ):
         from streamtse.io.decoding import is_recording
 
         start += stdin.read(PROBE_BYTES)
@@ -50,19 +56,24 @@ def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
             f"Standard input is {kind} file, not raw PCM. Name the file in place of -, or have "
             "ffmpeg write -f s16le."
         )
-    last = _end_on_signals(until_saved)
+    drained = _end_on_signals(until_saved)
     yield start
     yield from iter(partial(stdin.read1, READ_BYTES), b"")
-    yield bytes(last)
+    yield bytes(drained)
 
 
-def _kind(marks: dict[bytes, str], start: bytes) -> str | None:
-    return next((kind for mark, kind in marks.items() if re.match(mark, start, re.DOTALL)), None)
+def _kind(signatures: dict[bytes, str], start: bytes) -> str | None:
+    return next(
+        (kind for pattern, kind in signatures.items() if re.match(pattern, start, re.DOTALL)), None
+    )
 
 
 def _end_on_signals(stack: ExitStack) -> bytearray:
-    """Make signals end the recording rather than the run. Return what is read on their behalf."""
-    last, interrupt = bytearray(), signal.getsignal(signal.SIGINT)
+    """Make signals end the input and not the process.
+
+    The returned buffer receives any bytes that the signal handler drains from standard input.
+    """
+    drained, interrupt = bytearray(), signal.getsignal(signal.SIGINT)
     endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
     def wait_for_source(*_: object) -> None:
@@ -73,12 +84,12 @@ def _end_on_signals(stack: ExitStack) -> bytearray:
         """These signals may not have reached the source, so the input is ended here."""
         for number in endings:  # A closed terminal or a service manager sends more than one.
             signal.signal(number, signal.SIG_IGN)
-        descriptor, deadline = sys.stdin.fileno(), time.monotonic() + LAST_SECONDS
-        while (left := deadline - time.monotonic()) > 0 and len(last) < LAST_BYTES:
+        descriptor, deadline = sys.stdin.fileno(), time.monotonic() + DRAIN_SECONDS
+        while (left := deadline - time.monotonic()) > 0 and len(drained) < DRAIN_BYTES:
             ready = select.select([descriptor], [], [], left)[0]
             if not (data := ready and os.read(descriptor, READ_BYTES)):
                 break
-            last.extend(data)
+            drained.extend(data)
         # Python repeats the read that the signal interrupted, which now finds the end.
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, descriptor)
@@ -87,4 +98,4 @@ def _end_on_signals(stack: ExitStack) -> bytearray:
     for number, handler in [(signal.SIGINT, wait_for_source), *((x, end_input) for x in endings)]:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             stack.callback(signal.signal, number, signal.signal(number, handler))
-    return last
+    return drained

@@ -1,1 +1,1 @@
-"""Measures speed and quality."""
+"""The speed benchmarks, their PyTorch baselines, and the demo."""

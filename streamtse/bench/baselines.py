@@ -1,4 +1,4 @@
-"""What a bundle is timed against: the same model in PyTorch, with KV caches, on the same device."""
+"""Times the baselines: the bundle's model in PyTorch, with KV caches, on the same device."""
 
 import copy
 
@@ -15,14 +15,18 @@ from streamtse.runtime.backends.registry import thread_count
 
 
 def torch_runs_on(card: Device) -> bool:
-    """A CUDA build can see a card and yet have no kernels for it, as with a V100."""
+    """Return whether PyTorch can compute on this GPU.
+
+    A CUDA build may detect a GPU that it has no kernels for, such as a V100.
+    """
     try:
         return bool(torch.ones(1, device=f"cuda:{card.index}").add(1))
-    except (AssertionError, RuntimeError):  # a CPU build asserts
+    except (AssertionError, RuntimeError):  # A CPU build raises AssertionError.
         return False
 
 
 def torch_device(card: Device | None) -> torch.device:
+    """Return PyTorch's device for a GPU, or the CPU for None. Raise if it cannot use the GPU."""
     if card and not torch_runs_on(card):
         raise BackendError(
             f"PyTorch {torch.__version__} cannot use {card.name}. Install a CUDA build that "
@@ -32,12 +36,14 @@ def torch_device(card: Device | None) -> torch.device:
 
 
 def with_kernels(model: Model, chunking: Chunking | Offline, card: Device) -> TorchBackend:
+    """Return an FP16 PyTorch backend that runs its decode steps with our Triton kernels."""
     return TorchBackend.tuned(model, chunking, torch_device(card), kernels=True)
 
 
 def time_baselines(
     model: Model, chunking: Chunking | Offline, card: Device | None, method: Method
 ) -> dict[str, Timing]:
+    """Time each PyTorch baseline that applies, and return the timings by name."""
     torch.set_num_threads(thread_count(method.threads))
     device = torch_device(card)
     eager = TorchBackend(steps_for(copy.deepcopy(model).to(device), chunking))

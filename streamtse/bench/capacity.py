@@ -21,13 +21,15 @@ from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.voice import Voice
 
 TRIAL_SECONDS = 8
-PRECISION = 0.1  # the search stops when it is this near
-# Sends a packet. If told that the packet ends a chunk, it also waits for that chunk's output.
+PRECISION = 0.1  # The search stops once it is within this fraction of the answer.
+# push(packet, ends_chunk) sends a packet. If it ends a chunk, push also waits for the output.
 Push = Callable[[bytes, bool], Awaitable[Any]]
 Connect = Callable[[], AbstractAsyncContextManager[Push]]
 
 
 class Trial(NamedTuple):
+    """The chunk latencies that were measured with one number of concurrent streams."""
+
     streams: int
     chunks: int
     missed_deadlines: int
@@ -36,16 +38,20 @@ class Trial(NamedTuple):
 
 
 class Target(NamedTuple):
+    """The system under load: how to open a stream to it, its chunk size and its stream limit."""
+
     connect: Connect
     chunk_ms: int
-    most: int
+    max_streams: int
 
 
 def callers_voice() -> Voice:
+    """Return the synthetic voice that every simulated caller enrols."""
     return Voice(synthetic_case(SAMPLE_RATE)[1])
 
 
 def in_process(extractor: Extractor) -> Target:
+    """Return a target that calls an extractor in this process, through the asyncio API."""
     voice = callers_voice()
 
     @asynccontextmanager
@@ -57,6 +63,7 @@ def in_process(extractor: Extractor) -> Target:
 
 
 def through_server(url: str, token: str | None = None) -> Target:
+    """Return a target that connects to a running `streamtse serve` over WebSockets."""
     import websockets
 
     from streamtse.serve.settings import TOKEN_VARIABLE
@@ -96,7 +103,10 @@ def through_server(url: str, token: str | None = None) -> Target:
 
 
 async def _trial(target: Target, streams: int, chunks: int) -> Trial:
-    """Callers send 80 ms packets at real time, out of step with each other as real ones are."""
+    """Measure latency while `streams` callers send 80 ms packets at real time.
+
+    Each caller starts at a random offset, because real callers' chunks do not line up.
+    """
     per_chunk, seconds = target.chunk_ms // GRID_MS, target.chunk_ms / 1000
     audio = synthetic_case((chunks + 1) * per_chunk * GRID_SAMPLES, seed=2)[0].reshape(
         -1, GRID_SAMPLES
@@ -116,7 +126,7 @@ async def _trial(target: Target, streams: int, chunks: int) -> Trial:
 
     async with AsyncExitStack() as opened:
         pushes = [await opened.enter_async_context(target.connect()) for _ in range(streams)]
-        # A first chunk sets its stream up. Real callers do not all join at once.
+        # The first chunk sets a stream up. It is not timed, as real callers do not join at once.
         await asyncio.gather(*(push(b"".join(packets[:per_chunk]), True) for push in pushes))
         starts = time.perf_counter() + seconds * np.random.default_rng(0).random(streams)
         await asyncio.gather(*map(call, pushes, starts))
@@ -126,16 +136,24 @@ async def _trial(target: Target, streams: int, chunks: int) -> Trial:
 
 
 def find_capacity(target: Target, chunks: int | None, say: Callable[[str], None]) -> dict[str, Any]:
+    """Search for the most streams that miss no deadline, and return the results for JSON.
+
+    The stream count is multiplied by four until a trial fails, and is then bisected. Each stream
+    sends `chunks` chunks in a trial. `say` receives the progress and the final table.
+    """
     chunks = chunks or max(TRIAL_SECONDS * 1000 // target.chunk_ms, 4)
-    held, failed, trials = 0, target.most + 1, list[Trial]()
+    held, failed, trials = 0, target.max_streams + 1, list[Trial]()
     while failed - held > max(1, PRECISION * held):
         streams = (
-            min(max(4 * held, 1), target.most) if failed > target.most else (held + failed) // 2
+            min(max(4 * held, 1), target.max_streams)
+            if failed > target.max_streams
+            else (held + failed) // 2
         )
         trials.append(trial := asyncio.run(_trial(target, streams, chunks)))
         say(f"{streams} streams: {'late' if trial.missed_deadlines else 'on time'}")
         held, failed = (held, streams) if trial.missed_deadlines else (streams, failed)
     headers = ["Streams", "Chunks", "Missed", "Delay p50, ms", "Delay p99, ms"]
     say(tabulate(sorted(trials), headers, floatfmt=".1f"))
-    say(f"Streams held: {held}" + ", which is all that max_streams allows" * (held == target.most))
+    at_limit = ", which is all that max_streams allows" if held == target.max_streams else ""
+    say(f"Streams held: {held}{at_limit}")
     return {"streams": held, "chunk_ms": target.chunk_ms, "trials": [x._asdict() for x in trials]}

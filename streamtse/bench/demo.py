@@ -1,4 +1,4 @@
-"""A mixture of two public-domain synthetic voices, pulled apart again."""
+"""The demo: it mixes two public-domain synthetic voices, and extracts each from the mixture."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ SPEAKERS = ("woman", "man")
 
 
 def run_demo(extractor: Extractor, folder: Path) -> dict[str, float]:
-    """Write the audio and a picture. Return each result's SI-SDR improvement, by file name."""
+    """Write the demo's audio and spectrograms. Return each output's SI-SDR gain, by file name."""
     woman, man = (read_model_rate(DEMO_RECORDINGS / f"{speaker}.ogg") for speaker in SPEAKERS)
     voices = mix(woman, man, snr_db=0)
     mixture = voices[0] + voices[1]

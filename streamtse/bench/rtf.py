@@ -1,4 +1,4 @@
-"""The real-time-factor benchmark: a bundle beside its PyTorch baseline, in one run."""
+"""Measures the real-time factor (RTF) of a bundle and of its PyTorch baselines, in one run."""
 
 import dataclasses
 import platform
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """The results of one `bench-rtf` run, with the model and hardware that they are for."""
+
     model: str
     precision: str
     chunk_ms: int | None
@@ -35,15 +37,20 @@ class Benchmark:
     peak_memory_mb: float | None
     runtime: Timing
     baselines: dict[str, Timing]
-    floors: "Roofline | None" = None
+    roofline: "Roofline | None" = None
 
     def speedups(self) -> dict[str, float]:
+        """Return how many times faster than each baseline the runtime is."""
         return {name: timing.rtf / self.runtime.rtf for name, timing in self.baselines.items()}
 
     def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"speedups": self.speedups()}
+        """Return the results in the form that `bench-rtf --json` saves."""
+        fields = dataclasses.asdict(self)
+        fields["floors"] = fields.pop("roofline")  # Saved results have always used this key.
+        return fields | {"speedups": self.speedups()}
 
     def text(self) -> str:
+        """Format the results as the report that `bench-rtf` prints."""
         timings = {"streamtse": self.runtime} | self.baselines
         columns = [
             {
@@ -57,14 +64,14 @@ class Benchmark:
             }
             for timing in timings.values()
         ]
-        headers, ceilings = ["", *timings], []
-        if floors := self.floors:
-            least = {f"{stage}, ms": f"{ms:.2f}" for stage, ms in floors.ms.items()}
-            columns.insert(1, least | {"RTF": f"{floors.rtf:.4f}"})
-            headers.insert(2, "its floor")
-            ceilings.append(
-                f"Roofline are at {floors.gigabytes_per_second:.0f} GB/s and "
-                f"{floors.gigamacs_per_second:.0f} G multiply-adds/s, as PyTorch reaches here"
+        headers, notes = ["", *timings], []
+        if roofline := self.roofline:
+            best_times = {f"{stage}, ms": f"{ms:.2f}" for stage, ms in roofline.ms.items()}
+            columns.insert(1, best_times | {"RTF": f"{roofline.rtf:.4f}"})
+            headers.insert(2, "roofline")
+            notes.append(
+                f"The roofline assumes {roofline.gigabytes_per_second:.0f} GB/s and "
+                f"{roofline.gigamacs_per_second:.0f} G multiply-adds/s, PyTorch's best here"
             )
         rows = [[label, *(column.get(label, "") for column in columns)] for label in columns[0]]
         align = ["left"] + ["right"] * len(columns)
@@ -75,34 +82,36 @@ class Benchmark:
             else f"offline; {self.chunks} recordings of {OFFLINE_MS / 1000:g} s timed as chunks, "
             "each with its enrolment"
         )
+        if self.paced:
+            timed += ", paced at real time"
+        if self.peak_memory_mb:
+            notes.append(f"Peak host memory: {self.peak_memory_mb:.0f} MB")
         return "\n".join(
             [
-                f"Model: {self.model}, {self.precision}, {timed}"
-                + ", paced at real time" * self.paced,
+                f"Model: {self.model}, {self.precision}, {timed}",
                 f"Hardware: {self.hardware}",
                 *(f"{name}: {timing.backend}" for name, timing in timings.items()),
                 "",
                 tabulate(rows, headers, disable_numparse=True, colalign=align),
                 "",
-                *ceilings,
-                *(
-                    [f"Peak host memory: {self.peak_memory_mb:.0f} MB"]
-                    if self.peak_memory_mb
-                    else []
-                ),
+                *notes,
                 *(f"{ratio:.2f}x {name}" for name, ratio in self.speedups().items()),
             ]
         )
 
 
 def benchmark(backend: Backend, method: Method, model: str | None = None) -> Benchmark:
+    """Time a loaded bundle, and the baselines that `method` asks for.
+
+    `model` names the bundle's checkpoint, if that has moved since the export.
+    """
     manifest = backend.manifest
     count = method.count(offline=not manifest.chunk_ms)
     runtime = method.time(backend)
-    # Read before PyTorch is imported, so that it is the runtime's own.
+    # Read before PyTorch is imported, so that PyTorch's memory is not counted.
     peak_mb = _peak_memory_mb()
     card = backend.device if isinstance(backend, CudaBackend) else None
-    baselines, floors = {}, None
+    baselines, roofline = {}, None
     if method.baseline:
         from streamtse.bench.baselines import time_baselines
         from streamtse.bench.roofline import stage_roofline
@@ -110,7 +119,7 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
 
         source = source_model(manifest, model)
         baselines = time_baselines(source, manifest.cut, card, method)
-        floors = None if manifest.gpu else stage_roofline(source, manifest)
+        roofline = None if manifest.gpu else stage_roofline(source, manifest)
     if method.all_baselines and not card:
         baselines["ONNX FP32"] = _time_fp32(model or manifest.model, manifest, method)
     return Benchmark(
@@ -124,7 +133,7 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
         peak_mb,
         runtime,
         baselines,
-        floors,
+        roofline,
     )
 
 
@@ -155,7 +164,7 @@ def _time_fp32(model: str, like: Manifest, method: Method) -> Timing:
 def benchmark_without_engines(
     model: str, chunk_ms: int | None, device: str, method: Method
 ) -> Benchmark:
-    """For a GPU with no TensorRT: PyTorch's CUDA graphs with our kernels stand in for a bundle."""
+    """Time PyTorch's CUDA graphs with our decode kernels, on a GPU that has no TensorRT."""
     from streamtse.bench.baselines import time_baselines, with_kernels
     from streamtse.model.checkpoints.files import load_model
 

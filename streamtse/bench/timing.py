@@ -1,4 +1,4 @@
-"""Times an extractor from samples in to samples out, with its ring full."""
+"""Times an extractor from samples in to samples out, once its KV caches are full."""
 
 import itertools
 import time
@@ -24,6 +24,8 @@ OFFLINE_MS = 5_000
 
 @dataclass(frozen=True)
 class Timing:
+    """One backend's real-time factor and chunk latencies."""
+
     backend: str
     rtf: float
     p50_ms: float
@@ -31,11 +33,13 @@ class Timing:
     max_ms: float
     missed_deadlines: int  # chunks that were not done when the next one was due
     enrolment_ms: float
-    stages_ms: dict[str, float]  # for each chunk, from a separate pass
+    stages_ms: dict[str, float]  # each stage's time per chunk, measured in a separate pass
 
 
 @dataclass(frozen=True)
 class Method:
+    """How to run a benchmark: its length, pacing, threads and baselines."""
+
     chunks: int | None
     paced: bool
     threads: int | None
@@ -43,16 +47,18 @@ class Method:
     all_baselines: bool = False
 
     def count(self, offline: bool) -> int:
+        """Return the number of chunks, or of offline recordings, to time."""
         return self.chunks or (5 if offline else 100)
 
     def time(self, backend: Backend) -> Timing:
+        """Time one backend with these settings."""
         return time_backend(backend, self.count(not backend.manifest.chunk_ms), self.paced)
 
 
 class _Feed:
-    """A synthetic mixture, chunk by chunk, with the context already full.
+    """Feeds a synthetic mixture to a backend, one chunk at a time, after filling its context.
 
-    Offline, a chunk is a whole recording, and is enrolled afresh.
+    For an offline model, each "chunk" is a whole recording and includes its own enrolment.
     """
 
     def __init__(self, backend: Backend, warm_offline: bool = True) -> None:
@@ -64,13 +70,16 @@ class _Feed:
         self._chunks = itertools.cycle(mixture.reshape(DISTINCT_CHUNKS, -1))
         self._extractor = Extractor.from_backend(self.backend)
         self._stream = self._extractor.open(self.enroll()) if manifest.chunk_ms else None
-        for _ in range(manifest.chunking.blocks + 1 if manifest.chunk_ms else warm_offline):
+        offline_warm_ups = 1 if warm_offline else 0
+        for _ in range(manifest.chunking.blocks + 1 if manifest.chunk_ms else offline_warm_ups):
             self.push()
 
     def enroll(self) -> Voice:
+        """Enrol the synthetic reference."""
         return self._extractor.enroll(self._reference)
 
     def push(self) -> None:
+        """Process the next chunk."""
         if self._stream:
             self._stream.push(next(self._chunks))
         else:
@@ -78,13 +87,18 @@ class _Feed:
 
 
 def observe_one_chunk(backend: Backend, observer: Observer) -> None:
+    """Process one chunk with a full context, and pass each run of a graph to `observer`."""
     feed = _Feed(backend, warm_offline=False)
     feed.backend.observer = observer
     feed.push()
 
 
 def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
-    """`paced` hands each chunk over when it would arrive live, and counts time from then."""
+    """Time `chunks` chunks, then the separate stages, and also enrolment.
+
+    With `paced`, each chunk is submitted when it would arrive live. Its latency counts from that
+    moment, so it includes any wait behind a late chunk.
+    """
     stages: Counter[str] = Counter()
 
     def time_stage(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""The baselines: the same cached steps in PyTorch, under the same chunk loop."""
+"""A backend that runs a model's steps in PyTorch. It is the baseline for the benchmarks."""
 
 import dataclasses
 import math
@@ -26,7 +26,11 @@ from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
 
 
 class TorchBackend:
-    """Eager, on the device that `steps` is on. With `replays`, each chunk is one CUDA graph."""
+    """Runs `steps` on the device that they are on, under the runtime's own chunk loop.
+
+    The default is eager mode. `replays` captures each chunk as one CUDA graph, and `compiled`
+    passes the steps through `torch.compile`.
+    """
 
     workers = 1
 
@@ -37,7 +41,7 @@ class TorchBackend:
         self.kernels: tuple[KernelRunner, Device] | None = None
         self.manifest = dataclasses.replace(describe(steps)[0], precision=precision)
         self.graphs = {name: getattr(steps, name) for name in self.manifest.graphs}
-        if compiled:  # enrolment is not timed with the chunks, and would double the wait
+        if compiled:  # Enrolment is left eager: compiling it would double the wait.
             for name in self.manifest.stream_graphs:
                 self.graphs[name] = torch.compile(self.graphs[name], options={"freezing": True})
         where = on_the_cpu(torch.get_num_threads())
@@ -50,7 +54,11 @@ class TorchBackend:
     def tuned(
         cls, model: Model, chunking: Chunking | Offline, device: torch.device, kernels: bool
     ) -> Self:
-        """In the engines' mixed precision, and captured if on a GPU: all that needs no TensorRT."""
+        """Return the fastest backend that needs no TensorRT.
+
+        It uses the engines' mixed FP16 precision, CUDA graphs if it is on a GPU, and our Triton
+        decode kernels if `kernels` is set.
+        """
         plan = calibrate(model, chunking, "fp16", on_gpu=True)
         steps = steps_for(narrowed_for_gpu(model, plan), chunking).to(device)
         backend = cls(steps, "fp16", replays=device.type == "cuda" and not steps.sizes)
@@ -73,6 +81,7 @@ class TorchBackend:
         self.description += ", with decode kernels"
 
     def workspace(self, graphs: list[str]) -> "TorchWorkspace":
+        """Allocate the buffers that these graphs read and write."""
         return TorchWorkspace(self, graphs)
 
 
@@ -83,12 +92,14 @@ def _resources(owner: object, card: Device) -> Resources:
 
 
 class TorchWorkspace:
+    """Holds one stream's buffers as PyTorch tensors, and runs graphs on them."""
+
     @torch.inference_mode()
     def __init__(self, backend: TorchBackend, graphs: list[str]) -> None:
         self._backend, programs = backend, backend.manifest.programs
         self._enrolling = graphs == ["enroll"]
         self._specs, self._sizes = backend.manifest.buffers(graphs), backend.manifest.sizes_at(0)
-        self._whole = {
+        self._storage = {
             name: torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=backend.device)
             for name, spec in self._specs.items()
         }
@@ -103,30 +114,34 @@ class TorchWorkspace:
         self._replays = {}
         if backend.replays and not self._enrolling:
             for program in {tuple(programs["first"]), tuple(programs["next"])}:
-                self._launch(program)  # libraries set themselves up, which cannot be captured
+                self._launch(program)  # Warm up: libraries' lazy set-up cannot be captured.
                 self._replays[program] = graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph):
                     self._launch(program)
 
     def resize(self, **sizes: int) -> None:
+        """Set the lengths of dynamic axes. The tensors remain views of the same storage."""
         self._sizes |= sizes
         shapes = {name: spec.shape_at(self._sizes) for name, spec in self._specs.items()}
         self._tensors = {
-            name: self._whole[name].view(-1)[: math.prod(shape)].view(shape)
+            name: self._storage[name].view(-1)[: math.prod(shape)].view(shape)
             for name, shape in shapes.items()
         }
 
     @torch.inference_mode()
     def clear(self, slot: int) -> None:
+        """Zero a slot's row in every buffer."""
         for tensor in self._tensors.values():
             tensor[slot] = 0
 
     @torch.inference_mode()
     def write(self, name: str, values: Array, slot: int = 0) -> None:
+        """Copy `values` into the start of a slot's row in the named buffer."""
         self._tensors[name][corner(values.shape, slot)].copy_(torch.tensor(values))
 
     @torch.inference_mode()
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
+        """Run the graphs in order, and wait until they have finished."""
         if replay := self._replays.get(tuple(graphs)):
             replay.replay()
         else:
@@ -135,6 +150,7 @@ class TorchWorkspace:
             torch.cuda.synchronize(self._backend.device)
 
     def read(self, name: str, slot: int = 0) -> Array:
+        """Return a copy of a slot's row in the named buffer."""
         return self._tensors[name][slot : slot + 1].cpu().numpy().copy()
 
     def _launch(self, graphs: Sequence[str]) -> None:
@@ -146,6 +162,6 @@ class TorchWorkspace:
                     bound.launch(torch.cuda.current_stream().cuda_stream if on_gpu else 0)
                 continue
             for name, value in self._backend.graphs[graph](self._tensors).items():
-                buffer = self._tensors[name + START * self._enrolling]
-                if value is not buffer:  # a cache is already in place
+                buffer = self._tensors[name + START if self._enrolling else name]
+                if value is not buffer:  # KV caches are updated in place.
                     buffer.copy_(value)

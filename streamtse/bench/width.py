@@ -48,13 +48,18 @@ Figures = Iterator[tuple[str, float]]
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """A finished process's wall time, peak memory and standard output."""
+
     seconds: float
     peak_mb: float
     output: str
 
 
 def run_process(*command: Any) -> Run:
-    """Memory is polled, because a child's own count starts from its parent's."""
+    """Run a command to its end, and measure its time and peak memory.
+
+    Memory is polled, because the peak that the system reports for a child includes its parent's.
+    """
     began, peak = time.perf_counter(), 0
     with psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         while True:
@@ -62,7 +67,7 @@ def run_process(*command: Any) -> Run:
                 output = process.communicate(timeout=POLL_SECONDS)[0]
                 break
             except subprocess.TimeoutExpired:
-                with suppress(psutil.NoSuchProcess):  # only Linux answers for an ended child
+                with suppress(psutil.NoSuchProcess):  # The child may have just exited.
                     peak = max(peak, process.memory_info().rss)
     if process.returncode:
         raise BackendError("A command that was being timed failed. Its own error is above.")
@@ -70,6 +75,7 @@ def run_process(*command: Any) -> Run:
 
 
 def start_up() -> Figures:
+    """Yield the best of several times for `import streamtse` and for `streamtse --help`."""
     commands = {"import streamtse": ("-c", "import streamtse"), "--help": (*COMMAND[1:], "--help")}
     for name, arguments in commands.items():
         yield (
@@ -80,26 +86,37 @@ def start_up() -> Figures:
 
 @dataclasses.dataclass(frozen=True)
 class Width:
+    """The `bench-width` cases for one model. `folder` holds their bundles and audio files."""
+
     model: str
     offline: bool
     folder: Path
     device: str
     threads: int
     count: int  # chunks in each short case
-    minutes: float  # of the long stream. The long file is twice that
+    minutes: float  # the long stream's length; the long file is twice as long
 
     def figures(self) -> Figures:
+        """Export the model, run each case, and yield each measurement with its label."""
         bundle = self.folder / "bundle"
         yield "export-engines, s", self._export(bundle, None if self.offline else 560).seconds
         extractor = Extractor(bundle, self.device, self.threads)
         voice, manifest = Voice.load(REFERENCE), extractor.backend.manifest
-        # Long enough to fill the ring, or one offline segment.
-        filling = manifest.offline.segment_samples if self.offline else manifest.cut.context_samples
-        options = bundle, self.device, self.threads, REFERENCE, filling // len(voice.samples) + 1
+        # The input must be long enough to fill the KV caches, or one offline segment.
+        context_samples = (
+            manifest.offline.segment_samples if self.offline else manifest.cut.context_samples
+        )
+        options = (
+            bundle,
+            self.device,
+            self.threads,
+            REFERENCE,
+            context_samples // len(voice.samples) + 1,
+        )
         alone = run_process(sys.executable, "-c", ONE_STREAM, *options)
         yield "Load and enrol, s", float(alone.output)
         yield "Memory with one stream, MB", alone.peak_mb
-        yield from self._files(bundle, 2 * filling)
+        yield from self._files(bundle, 2 * context_samples)
         if self.offline:
             yield f"API, {OFFLINE_MS} ms recordings: RTF", time_backend(extractor.backend, 2).rtf
             return
@@ -115,21 +132,21 @@ class Width:
             yield "80 ms chunks, paced: missed deadlines", short.missed_deadlines
 
     def _export(self, bundle: Path, chunk_ms: int | None) -> Run:
-        cut = ("--chunk", chunk_ms) if chunk_ms else ("--offline",)
-        where = ("--gpu", "none") * (self.device == "cpu")
+        chunking = ("--chunk", chunk_ms) if chunk_ms else ("--offline",)
+        where = ("--gpu", "none") if self.device == "cpu" else ()
         return run_process(
-            *COMMAND, "export-engines", "--model", self.model, *cut, *where, "-o", bundle
+            *COMMAND, "export-engines", "--model", self.model, *chunking, *where, "-o", bundle
         )
 
     def _options(self, bundle: Path) -> tuple[Any, ...]:
         return "--bundle", bundle, "--device", self.device, "--threads", self.threads
 
-    def _files(self, bundle: Path, least: int) -> Figures:
-        runs, long = list[Run](), max(round(2 * self.minutes * 60 * SAMPLE_RATE), least)
-        for samples in (least, long):
+    def _files(self, bundle: Path, short_samples: int) -> Figures:
+        runs, long = list[Run](), max(round(2 * self.minutes * 60 * SAMPLE_RATE), short_samples)
+        for samples in (short_samples, long):
             with soundfile.SoundFile(self.folder / "in.wav", "w", SAMPLE_RATE, 1) as file:
-                for piece in itertools.islice(_speech(SAMPLE_RATE), -(-samples // SAMPLE_RATE)):
-                    file.write(piece)
+                for block in itertools.islice(_speech(SAMPLE_RATE), -(-samples // SAMPLE_RATE)):
+                    file.write(block)
             files = file.name, "--reference", REFERENCE, "-o", self.folder / f"{len(runs)}.wav"
             runs.append(run_process(*COMMAND, "extract", *files, *self._options(bundle)))
         yield "Long file, by command: RTF", runs[1].seconds * SAMPLE_RATE / file.frames
@@ -154,15 +171,18 @@ class Width:
             yield f"Long stream: {name} over the first full ring's", ratio
 
     def _formats(self, extractor: Extractor, voice: Voice) -> Figures:
-        """Turn by turn, so that the machine's mood falls on both alike."""
+        """Compare two input formats on alternate chunks, so that load affects both equally."""
         chunking, times = extractor.backend.manifest.chunking, []
         with extractor.open(voice) as plain, extractor.open(voice, STUDIO_RATE) as studio:
             for chunk in itertools.islice(_speech(chunking.samples), chunking.blocks + self.count):
                 stereo = soxr.resample(chunk, SAMPLE_RATE, STUDIO_RATE)[:, None].repeat(2, 1)
                 packets = list(stereo.reshape(-1, PACKET_FRAMES, 2))
                 times.append([_seconds(studio, packets), _seconds(plain, [chunk])])
-        packed, whole = np.median(times[chunking.blocks :], 0)
-        yield "48 kHz stereo in 10 ms packets: time over 16 kHz whole", packed / whole
+        studio_seconds, plain_seconds = np.median(times[chunking.blocks :], 0)
+        yield (
+            "48 kHz stereo in 10 ms packets: time over 16 kHz whole",
+            studio_seconds / plain_seconds,
+        )
 
     def _server(self, bundle: Path, extractor: Extractor) -> Figures:
         from streamtse.serve.settings import TOKEN_VARIABLE
@@ -193,11 +213,14 @@ class Width:
 
 
 def _speech(samples: int) -> Iterator[Samples]:
-    """The demo's two voices, which drift against each other, so that no chunk comes twice."""
+    """Yield endless blocks of the demo's two voices, mixed.
+
+    The two recordings loop at different lengths, so no block is repeated.
+    """
     voices = [read_model_rate(DEMO_RECORDINGS / f"{name}.ogg") for name in ("woman", "man")]
     for start in itertools.count(0, samples):
-        places = np.arange(start, start + samples)
-        yield (voices[0][places % len(voices[0])] + voices[1][places % len(voices[1])]) / 2
+        positions = np.arange(start, start + samples)
+        yield (voices[0][positions % len(voices[0])] + voices[1][positions % len(voices[1])]) / 2
 
 
 def _seconds(stream: Stream, packets: list[Any]) -> float:

@@ -1,1 +1,1 @@
-"""Thin click commands. Each imports what it drives only when it runs, so that --help is quick."""
+"""The click commands. Each imports its implementation only when it runs, to keep --help fast."""

@@ -1,4 +1,4 @@
-"""`bench-rtf`"""
+"""The `bench-rtf` command, which measures speed and stream capacity."""
 
 import importlib.util
 from pathlib import Path
@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
-from streamtse.cli.command import Command, check_cut, device_option, json_option, threads_option
+from streamtse.cli.command import (
+    Command,
+    check_chunk_or_offline,
+    device_option,
+    json_option,
+    threads_option,
+)
 from streamtse.errors import SettingError
 from streamtse.extras import install_command
 from streamtse.io.files import check_outputs, save_json
@@ -20,9 +26,16 @@ if TYPE_CHECKING:
 
 @click.command("bench-rtf", cls=Command)
 @click.argument("results", nargs=-1, type=Path)
-@click.option("--bundle", type=Path, help="From export-engines.  [default: export --model]")
-@click.option("--model", help="The model, or a bundle's moved checkpoint.  [default: paper-random]")
-@click.option("--chunk", "sizes", type=int, multiple=True, help="Milliseconds; repeat to sweep.")
+@click.option(
+    "--bundle", type=Path, help="A folder from export-engines.  [default: export --model]"
+)
+@click.option(
+    "--model",
+    help="The model to time; with --bundle, its checkpoint if moved.  [default: paper-random]",
+)
+@click.option(
+    "--chunk", "sizes", type=int, multiple=True, help="Chunk length in ms; repeat to sweep."
+)
 @click.option(
     "--count",
     type=click.IntRange(1, 1_000_000),
@@ -33,14 +46,18 @@ if TYPE_CHECKING:
 @click.option(
     "--streams", is_flag=True, help="Find the most live streams that keep their deadlines."
 )
-@click.option("--url", help="With --streams, load a running `streamtse serve` instead.")
-@click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch, as by default.")
+@click.option("--url", help="With --streams, test a running `streamtse serve` at this address.")
+@click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch.  [default: on]")
 @click.option("--all-baselines", is_flag=True, help="Add torch.compile and an FP32 ONNX bundle.")
 @click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
 @json_option
-@click.option("--compare", is_flag=True, help="Set saved RESULTS beside the paper's.")
+@click.option("--compare", is_flag=True, help="Compare saved RESULTS with the paper's.")
 @click.option(
-    "--plot", type=Path, default="rtf.png", help="Where --compare draws.", show_default=True
+    "--plot",
+    type=Path,
+    default="rtf.png",
+    help="The picture that --compare writes.",
+    show_default=True,
 )
 @device_option
 @threads_option
@@ -63,7 +80,7 @@ def bench_rtf(
     device: str,
     threads: int | None,
 ) -> None:
-    """Time a bundle from samples in to samples out, beside cached PyTorch."""
+    """Time a bundle from samples in to samples out, and compare it with PyTorch."""
     if compare != bool(results):
         raise SettingError("Name a bundle with --bundle, or saved results with --compare FILE...")
     if compare:
@@ -75,7 +92,7 @@ def bench_rtf(
         check_outputs([json_file], [bundle, model, bundle and read_manifest(bundle).model])
     if bundle and (sizes or offline or no_engines):
         raise SettingError("--chunk, --offline and --no-engines need --model. Leave out --bundle.")
-    check_cut(offline, bool(sizes))
+    check_chunk_or_offline(offline, bool(sizes))
     if streams or url:
         if sizes[1:] or offline or no_engines or (url and (bundle or model or sizes)):
             raise SettingError("--streams takes one of --url, --bundle, or --model with a --chunk.")
@@ -83,7 +100,7 @@ def bench_rtf(
         return
     if all_baselines and (no_engines or not baseline):
         raise SettingError(
-            "--all-baselines adds to a bundle's baseline. Leave out the --no-option."
+            "--all-baselines adds to a bundle's baseline. Leave out --no-baseline and --no-engines."
         )
     if baseline and not importlib.util.find_spec("torch"):
         raise SettingError(
@@ -97,9 +114,9 @@ def bench_rtf(
     method, runs = Method(count, paced, threads, baseline, all_baselines), []
     for size in sizes or [None if offline else 560]:
         job = (bundle, model, size, device, no_engines, method)
-        # In a sweep, each run has a process of its own, so that its peak memory is its own.
+        # A sweep uses a new process for each run, so that peak memory is measured separately.
         run = isolated("a benchmark", _run, *job) if len(sizes) > 1 else _run(*job)
-        click.echo(run.text() + "\n" * (len(sizes) > 1))
+        click.echo(run.text() + "\n" if len(sizes) > 1 else run.text())
         runs.append(run.as_json())
     save_json(runs if len(runs) > 1 else runs[0], json_file)
 

@@ -1,4 +1,4 @@
-"""`streamtse bench-width`"""
+"""The `streamtse bench-width` command, which times every interface."""
 
 import tempfile
 from pathlib import Path
@@ -12,15 +12,21 @@ LIVE, OFFLINE = ("starter", "paper-random", "lauratse-random"), ("lauratse-rando
 
 
 @click.command(cls=Command)
-@click.option("--model", "live", multiple=True, help="To stream; repeat for more.  [default: all]")
-@click.option("--offline", multiple=True, metavar="MODEL", help="To run offline; repeat for more.")
-@click.option("--count", type=click.IntRange(1, 100_000), default=100, help="Chunks in a case.")
+@click.option(
+    "--model", "live", multiple=True, help="A model to stream; repeat for more.  [default: all]"
+)
+@click.option(
+    "--offline", multiple=True, metavar="MODEL", help="A model to run offline; repeat for more."
+)
+@click.option(
+    "--count", type=click.IntRange(1, 100_000), default=100, help="Chunks to time in each case."
+)
 @click.option(
     "--minutes",
     type=click.FloatRange(0, 600),
     default=60,
     show_default=True,
-    help="Of the long stream. The long file is twice as long.",
+    help="The length of the long stream. The long file is twice as long.",
 )
 @json_option
 @device_option
@@ -51,8 +57,8 @@ def bench_width(
         results[name] = figures
 
     report("Start-up", dict(start_up()))
-    for model, whole in [*((x, False) for x in live), *((x, True) for x in offline)]:
+    for model, is_offline in [*((x, False) for x in live), *((x, True) for x in offline)]:
         with tempfile.TemporaryDirectory() as folder:
-            figures = Width(model, whole, Path(folder), *settings).figures()
-            report(model + ", offline" * whole, dict(figures))
+            figures = Width(model, is_offline, Path(folder), *settings).figures()
+            report(f"{model}, offline" if is_offline else model, dict(figures))
     save_json(results, json_file)

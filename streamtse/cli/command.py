@@ -1,4 +1,4 @@
-"""What every command has in common: faults become one line, and a kill cleans up."""
+"""What the commands share: common options, one-line errors, and clean-up on signals."""
 
 import errno
 import signal
@@ -28,8 +28,10 @@ EXTRAS = {
 
 
 class Command(click.Command):
+    """A click command that reports expected errors in one line, without a traceback."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Refuse a file or a name that is given twice, as click would drop the first."""
+        """Refuse a file or name option that is given twice, as click would drop the first."""
         given = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
             is_name = option.type is click.STRING or option.type.name == "Path"
@@ -41,6 +43,7 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the command, and turn each error that the user can fix into a short message."""
         try:
             with _exit_on_signals(), warnings.catch_warnings():
                 warnings.showwarning = lambda text, *_: click.echo(f"Warning: {text}", err=True)
@@ -48,11 +51,11 @@ class Command(click.Command):
         except StreamTSEError as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
-            raise  # the reader has had enough, and click ends quietly
+            raise  # The reader closed the pipe, and click exits quietly for that.
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            cure = "Free some space" if is_full else "Check the path and its permissions"
-            raise click.ClickException(f"{error}. {cure}.") from error
+            advice = "Free some space" if is_full else "Check the path and its permissions"
+            raise click.ClickException(f"{error}. {advice}.") from error
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise
@@ -64,7 +67,10 @@ class Command(click.Command):
 
 
 def _exit_on_signals() -> ExitStack:
-    """Turn SIGTERM and SIGHUP into an exit that removes scratch files, until this is closed."""
+    """Raise SystemExit on SIGTERM and SIGHUP, so that scratch files are removed.
+
+    Closing the returned stack restores the previous handlers.
+    """
     handlers = ExitStack()
     for name in ("SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)  # Windows has no SIGHUP, and nohup ignores it.
@@ -74,17 +80,19 @@ def _exit_on_signals() -> ExitStack:
     return handlers
 
 
-def check_cut(offline: bool, chunk_given: bool) -> None:
+def check_chunk_or_offline(offline: bool, chunk_given: bool) -> None:
+    """Refuse `--offline` together with `--chunk`."""
     if offline and chunk_given:
         raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
 
 
 def default_model(offline: bool) -> str:
+    """Return the name of the model to use when `--model` is not given."""
     return "lauratse" if offline else "starter"
 
 
 bundle_option = click.option(
-    "--bundle", type=Path, help="From export-engines.  [default: the starter model]"
+    "--bundle", type=Path, help="A folder from export-engines.  [default: the starter model]"
 )
 threads_option = click.option(
     "--threads", type=int, help="CPU threads.  [default: the cores, at most 4]"

@@ -28,7 +28,10 @@ def bundle_or_default(
     chunk_ms: int | None = 560,
     max_streams: int | None = None,
 ) -> Backend:
-    """Load `bundle`, or else `model` as `export-engines` would export it by default."""
+    """Load `bundle` if it is given. Otherwise load a cached export of `model`.
+
+    The export is made on first use, with the default options of `export-engines`.
+    """
     if bundle:
         return load_backend(bundle, device, threads)
     index = check_device(device)
@@ -37,7 +40,7 @@ def bundle_or_default(
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     name = f"{label}-{chunk_ms or 'offline'}x{target.slots}-{target.backend}-{target.gpu or 'cpu'}"
     version = f"{name}-{_fingerprint()}"
-    # First with no lock, as a container's image may hold the bundle in a read-only cache.
+    # Try without the lock first, as a container image may hold the bundle in a read-only cache.
     with suppress(BundleError, OSError):
         if cache := user_cache():
             return load_backend(cache / version, device, threads)
@@ -50,12 +53,13 @@ def bundle_or_default(
             for outdated in cache.glob(f"{name}-*"):
                 shutil.rmtree(outdated)
         click.echo(f"Exporting {model} ({target}) to {folder}. This is done once.", err=True)
-        # In another process, so that this one never holds PyTorch's memory.
+        # Export in another process, so that this one never holds PyTorch's memory.
         isolated("the export", _export, model, folder, chunk_ms, target)
         return load_backend(folder, device, threads)
 
 
 def starter_or(bundle: Path | None, device: str, threads: int | None) -> streamtse.Extractor:
+    """Return an extractor for `bundle`, or for the starter model if there is no bundle."""
     return streamtse.Extractor.from_backend(bundle_or_default(bundle, "starter", device, threads))
 
 
@@ -66,7 +70,7 @@ def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> N
 
 
 def _fingerprint() -> str:
-    """Changes with the weights and with any code that shapes a bundle."""
+    """Hash the shipped weights and the code that affects a bundle, to detect stale exports."""
     package, digest = Path(streamtse.__file__).parent, hashlib.sha256()
     for folder in ("data", "model", "export", "calibration", "kernels"):
         for path in sorted((package / folder).rglob("*.*")):

@@ -1,4 +1,4 @@
-"""`streamtse demo`"""
+"""The `streamtse demo` command."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from streamtse.cli.command import Command
 
 
 @click.command(cls=Command)
-@click.option("-o", "--output", type=Path, default="demo", show_default=True, help="A folder.")
+@click.option(
+    "-o", "--output", type=Path, default="demo", show_default=True, help="The folder to write to."
+)
 def demo(output: Path) -> None:
     """Mix two synthetic voices, extract each, and draw their spectrograms."""
     from streamtse.bench.demo import run_demo
@@ -16,4 +18,4 @@ def demo(output: Path) -> None:
 
     for name, gain in run_demo(starter_or(None, "auto", None), output).items():
         click.echo(f"{output / name}: {gain:+.1f} dB SI-SDR against the mixture")
-    click.echo(f"Hear {output / 'mixture.wav'} first, and see {output / 'spectrograms.png'}.")
+    click.echo(f"Listen to {output / 'mixture.wav'} first, and see {output / 'spectrograms.png'}.")

@@ -1,4 +1,4 @@
-"""`streamtse evaluate`"""
+"""The `streamtse evaluate` command, which scores extraction quality."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,7 +7,7 @@ import click
 
 from streamtse.cli.command import (
     Command,
-    check_cut,
+    check_chunk_or_offline,
     default_model,
     device_option,
     json_option,
@@ -20,30 +20,44 @@ from streamtse.plots import check_picture
 if TYPE_CHECKING:
     from streamtse.evaluation.metrics import Metric, Models
 
-USUAL_MEASURES = ("dnsmos", "wer", "similarity")
-MEASURES = click.Choice([*USUAL_MEASURES, "nisqa", "speechbert", "none"], False)
+DEFAULT_METRICS = ("dnsmos", "wer", "similarity")
+METRIC_CHOICES = click.Choice([*DEFAULT_METRICS, "nisqa", "speechbert", "none"], False)
 
 
 @click.command(cls=Command)
 @click.argument("mixtures", metavar="LIST", type=Path)
-@click.option("--bundle", "bundles", type=Path, multiple=True, help="Repeat to compare.")
+@click.option(
+    "--bundle", "bundles", type=Path, multiple=True, help="A bundle to score; repeat to compare."
+)
 @click.option("--model", help="A model to export and score.  [default: starter, if no --bundle]")
-@click.option("--chunk", "sizes", type=int, multiple=True, help="For --model; repeat to sweep.")
-@click.option("--offline", is_flag=True, help="For --model, in place of --chunk.")
+@click.option(
+    "--chunk",
+    "sizes",
+    type=int,
+    multiple=True,
+    help="Chunk length in ms for --model; repeat to sweep.",
+)
+@click.option("--offline", is_flag=True, help="Run --model on whole files, not in chunks.")
 @click.option(
     "--measure",
-    "measures",
-    type=MEASURES,
+    "metric_names",
+    type=METRIC_CHOICES,
     multiple=True,
-    help="Those that need a model; repeat for more.  "
+    help="A metric that needs a model; repeat for more.  "
     "[default: dnsmos, wer, similarity; wer with --conditions]",
 )
-@click.option("--whisper", help="For wer.  [default: openai/whisper-base]")
-@click.option("--language", help="For wer.  [default: en]")
-@click.option("--speaker-model", help="For similarity.  [default: microsoft/wavlm-base-plus-sv]")
-@click.option("--speech-model", help="For speechbert.  [default: microsoft/wavlm-large]")
-@click.option("--count", type=click.IntRange(1), help="Score only the first rows.")
-@click.option("--one-way", is_flag=True, help="Only as listed, as the paper does.")
+@click.option("--whisper", help="The speech recogniser for wer.  [default: openai/whisper-base]")
+@click.option("--language", help="The spoken language, for wer.  [default: en]")
+@click.option(
+    "--speaker-model", help="The model for similarity.  [default: microsoft/wavlm-base-plus-sv]"
+)
+@click.option("--speech-model", help="The model for speechbert.  [default: microsoft/wavlm-large]")
+@click.option("--count", type=click.IntRange(1), help="Score only this many rows, from the top.")
+@click.option(
+    "--one-way",
+    is_flag=True,
+    help="Score each row only as listed, as the paper does, and not also reversed.",
+)
 @click.option("--conditions", is_flag=True, help="Score phone lines, rooms, noise and more.")
 @click.option("--rooms", type=Path, help="For --conditions: a folder of impulse responses.")
 @click.option("--noise", type=Path, help="For --conditions: a folder of noise and music.")
@@ -58,7 +72,7 @@ def evaluate(
     model: str | None,
     sizes: tuple[int, ...],
     offline: bool,
-    measures: tuple[str, ...],
+    metric_names: tuple[str, ...],
     count: int | None,
     one_way: bool,
     conditions: bool,
@@ -71,7 +85,7 @@ def evaluate(
     threads: int | None,
     **models: str | None,
 ) -> None:
-    """Score bundles beside the unprocessed mixture.
+    """Score bundles, and compare them with the unprocessed mixture.
 
     LIST is a CSV of target, interferer, reference and snr_db, or Libri2Mix's metadata.
     """
@@ -86,14 +100,14 @@ def evaluate(
     from streamtse.evaluation.scoring import System, score
     from streamtse.runtime.extractor import Extractor
 
-    check_cut(offline, bool(sizes))
+    check_chunk_or_offline(offline, bool(sizes))
     if (rooms or noise or meetings) and not conditions:
         raise SettingError("--rooms, --noise and --meetings are for --conditions. Add it.")
     if plot and conditions:
         raise SettingError("--conditions gives only a table. Leave out --plot.")
     if plot:
         check_picture(plot)
-    rows = [cases[: 2 - one_way] for cases in read_cases(mixtures)[:count]]
+    rows = [cases[:1] if one_way else cases for cases in read_cases(mixtures)[:count]]
     turns = Meetings(meetings) if meetings else None
     listed = [x for cases in rows for case in cases for x in case if isinstance(x, Path)]
     for path in (listed := listed + (turns.files if turns else [])):
@@ -104,16 +118,20 @@ def evaluate(
     noises = read_noises(noise, held_out=True) if noise else []
     systems = [System.unprocessed()]
     systems += [System.of(Extractor(path, device, threads), str(path)) for path in bundles]
-    usual: list[int | None] = [None] if offline else [560] * bool(model or not bundles)
+    defaults: list[int | None] = []
+    if offline:
+        defaults = [None]
+    elif model or not bundles:
+        defaults = [560]
     model = model or default_model(offline)
-    for chunk_ms in sizes or usual:
+    for chunk_ms in sizes or defaults:
         backend = bundle_or_default(None, model, device, threads, chunk_ms)
         name = f"{Path(model).stem}, {f'{chunk_ms} ms' if chunk_ms else 'offline'}"
         systems.append(System.of(Extractor.from_backend(backend), name))
     for system in systems[1:]:
         click.echo("{}: {model}, {precision}; {backend}".format(system.name, **system.facts))
     chosen = Models(device=device, **{key: name for key, name in models.items() if name})
-    metrics, left_out = _metrics(measures, ("wer",) if conditions else USUAL_MEASURES, chosen)
+    metrics, left_out = _metrics(metric_names, ("wer",) if conditions else DEFAULT_METRICS, chosen)
     report: Report | ConditionScores
     if conditions:
         report = ConditionScores(systems)
@@ -130,17 +148,20 @@ def evaluate(
 
 
 def _metrics(
-    measures: tuple[str, ...], usual: tuple[str, ...], models: "Models"
+    metric_names: tuple[str, ...], defaults: tuple[str, ...], models: "Models"
 ) -> tuple[list["Metric"], dict[str, str]]:
-    """A measure or model that was asked for must load. A default that cannot is reported."""
+    """Load the metrics, and return them with the reason for each one that was left out.
+
+    A default metric that cannot load is left out. One that the user asked for raises an error.
+    """
     from streamtse.evaluation.metrics import load_metric
 
     metrics, left_out = [], {}
-    for name in dict.fromkeys(x for x in measures or usual if x != "none"):
+    for name in dict.fromkeys(x for x in metric_names or defaults if x != "none"):
         try:
             metrics.append(load_metric(name, models))
         except SettingError as error:
-            if measures or models.differs_for(name):
+            if metric_names or models.differs_for(name):
                 raise
             left_out[name] = str(error)
     return metrics, left_out

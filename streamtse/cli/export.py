@@ -1,18 +1,20 @@
-"""`export-engines` and `streamtse build-engines`"""
+"""The `export-engines` and `streamtse build-engines` commands."""
 
 from pathlib import Path
 
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking, Offline
-from streamtse.cli.command import Command, check_cut, default_model
+from streamtse.cli.command import Command, check_chunk_or_offline, default_model
 
 DEFAULT = click.core.ParameterSource.DEFAULT
 
 
 @click.command("export-engines", cls=Command, context_settings={"show_default": True})
 @click.option("--chunk", default=560, help="Milliseconds in a chunk: a multiple of 80.")
-@click.option("--offline", is_flag=True, help="For whole files, in place of --chunk. Not StarTSE.")
+@click.option(
+    "--offline", is_flag=True, help="Export for whole files, not chunks. StarTSE cannot do this."
+)
 @click.option(
     "--model",
     help="starter, lauratse, a checkpoint's path, or paper-, lauratse- or gentse-random.  "
@@ -29,9 +31,17 @@ DEFAULT = click.core.ParameterSource.DEFAULT
     type=click.Choice(["fp32", "fp16", "int8"], False),
     help="[default: fp16 for a GPU, int8 for the CPU]",
 )
-@click.option("--context", type=float, help="Seconds remembered.  [default: the model's own]")
+@click.option(
+    "--context",
+    type=float,
+    help="Seconds of past audio that the model attends to.  [default: the model's own]",
+)
 @click.option("--max-streams", type=int, help="Build for this many streams at once, in batches.")
-@click.option("--calibration", type=Path, help="Speech to measure ranges on: a file or folder.")
+@click.option(
+    "--calibration",
+    type=Path,
+    help="A file or folder of speech, to calibrate activation ranges on.",
+)
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
 def export_engines(
     chunk: int,
@@ -50,13 +60,15 @@ def export_engines(
 
     # Bad options are refused before torch loads.
     model = model or default_model(offline)
-    check_cut(offline, click.get_current_context().get_parameter_source("chunk") != DEFAULT)
+    check_chunk_or_offline(
+        offline, click.get_current_context().get_parameter_source("chunk") != DEFAULT
+    )
     seconds = MAX_CONTEXT_SECONDS if context is None else context
-    cut = Offline(seconds) if offline else Chunking(chunk, seconds)
+    chunking = Offline(seconds) if offline else Chunking(chunk, seconds)
     target = choose_target(backend, gpu, precision, max_streams)
     from streamtse.export.bundle import export_bundle
 
-    click.echo(f"Exporting {model} {cut}: {target}.")
+    click.echo(f"Exporting {model} {chunking}: {target}.")
     export_bundle(
         model, output, None if offline else chunk, target, click.echo, context, calibration
     )

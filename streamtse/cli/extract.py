@@ -1,4 +1,4 @@
-"""`streamtse extract`"""
+"""The `streamtse extract` command, for files, batches and pipes."""
 
 import math
 import sys
@@ -26,11 +26,21 @@ from streamtse.errors import SettingError
     help="A .wav, .flac, .ogg, .opus or .mp3; for a batch, a folder.",
 )
 @bundle_option
-@click.option("--seed", type=click.IntRange(0), default=0, help="For the tokens that are drawn.")
-@click.option("--top-k", type=int, help="1 is greedy.  [default: the model's own]")
-@click.option("--as-published", is_flag=True, help="LauraTSE's own length, reference and level.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="The seed for sampling tokens.")
 @click.option(
-    "--channel", type=click.IntRange(0), help="Of the mixture, from 0.  [default: mix all]"
+    "--top-k",
+    type=int,
+    help="Sample from the k likeliest tokens; 1 is greedy.  [default: the model's own]",
+)
+@click.option(
+    "--as-published",
+    is_flag=True,
+    help="Follow LauraTSE's published procedure for length, reference and level.",
+)
+@click.option(
+    "--channel",
+    type=click.IntRange(0),
+    help="The mixture's channel to use, from 0.  [default: mix all]",
 )
 @click.option(
     "--max-attenuation",
@@ -38,9 +48,14 @@ from streamtse.errors import SettingError
     default=math.inf,
     help="Turn other sounds down by this many dB at most.",
 )
-@click.option("--rate", type=int, help="Of raw PCM on standard input.")
-@click.option("--channels", default=1, help="Of raw PCM on standard input.")
-@click.option("--pcm", type=click.Choice(["s16le", "f32le"]), default="s16le", help="Of raw PCM.")
+@click.option("--rate", type=int, help="The sample rate of raw PCM on standard input.")
+@click.option("--channels", default=1, help="The channel count of raw PCM on standard input.")
+@click.option(
+    "--pcm",
+    type=click.Choice(["s16le", "f32le"]),
+    default="s16le",
+    help="The sample format of raw PCM.",
+)
 @device_option
 @threads_option
 def extract(
@@ -59,9 +74,10 @@ def extract(
     device: str,
     threads: int | None,
 ) -> None:
-    """Write the reference speaker's voice in MIXTURE: a file, folder, CSV or Kaldi .scp list.
+    """Extract the reference speaker's voice from MIXTURE.
 
-    For MIXTURE or the output, - is raw PCM on standard input or output.
+    MIXTURE is a file, a folder, a CSV or a Kaldi .scp list. As MIXTURE or as the output, - means
+    raw PCM on standard input or output.
     """
     from tqdm import tqdm
 

@@ -1,4 +1,4 @@
-"""`streamtse import`"""
+"""The `streamtse import` command, which converts released weights to our checkpoint format."""
 
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from streamtse.io.files import check_outputs
 @click.command("import", cls=Command)
 @click.argument("source", type=click.Choice(["lauratse"], False))
 @click.option("--checkpoint", type=Path, help="LauraTSE's .pth file.")
-@click.option("--config", type=Path, help="Its YAML config.")
+@click.option("--config", type=Path, help="LauraTSE's YAML config.")
 @click.option("--codec-checkpoint", type=Path, help="FunCodec's model.pth.")
-@click.option("--codec-config", type=Path, help="Its config.yaml.")
+@click.option("--codec-config", type=Path, help="FunCodec's config.yaml.")
 @click.option(
     "--as",
     "family",

@@ -1,4 +1,4 @@
-"""`streamtse`"""
+"""The `streamtse` command group."""
 
 import click
 
@@ -32,4 +32,4 @@ COMMANDS = [
 @click.group(commands=COMMANDS)
 @click.version_option(__version__)
 def main() -> None:
-    """Streaming target speaker extraction."""
+    """Extract one speaker's voice from live or recorded audio."""

@@ -1,4 +1,4 @@
-"""`streamtse serve`"""
+"""The `streamtse serve` command."""
 
 import os
 import socket
@@ -12,9 +12,15 @@ from streamtse.errors import SettingError
 
 @click.command(cls=Command)
 @bundle_option
-@click.option("--host", default="127.0.0.1", help="Any but loopback needs $STREAMTSE_TOKEN.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    help="The address to listen on. Any but loopback needs $STREAMTSE_TOKEN.",
+)
 @click.option("--port", type=click.IntRange(0, 65_535), default=8765, show_default=True)
-@click.option("--max-streams", type=int, help="More are refused.  [default: the bundle's, or 64]")
+@click.option(
+    "--max-streams", type=int, help="The most streams at once.  [default: the bundle's, or 64]"
+)
 @click.option("--allow-origin", multiple=True, help="A site whose pages may call the service.")
 @click.option(
     "--idle-seconds",

@@ -1,4 +1,4 @@
-"""`streamtse train`"""
+"""The `streamtse train` command."""
 
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,16 @@ from streamtse.cli.command import Command
 @click.option("--noise", help="A folder of noise and music, in place of the recipe's.")
 @click.option("-o", "--output", type=Path, help="[default: runs/RECIPE]")
 @click.option("--start-from", help="A model or checkpoint, in place of the recipe's.")
-@click.option("--minutes", type=float, help="Training time in all, in place of the recipe's.")
-@click.option("--steps", type=int, help="Steps in all, in place of the recipe's.")
-@click.option("--batch-size", type=int, help="For each process, in place of the recipe's.")
+@click.option("--minutes", type=float, help="Total training time, in place of the recipe's.")
+@click.option("--steps", type=int, help="Total steps, in place of the recipe's.")
+@click.option(
+    "--batch-size", type=int, help="The batch size of each process, in place of the recipe's."
+)
 def train(recipe: str, speech: Path, output: Path | None, **overrides: Any) -> None:
-    """Train by RECIPE: starter, paper, another built-in one or a TOML file. Rerun to resume."""
+    """Train a model. Run the same command again to resume.
+
+    RECIPE is starter, paper, another built-in recipe, or the path of a TOML file.
+    """
     from streamtse.train.recipe import load_recipe
 
     settings = load_recipe(recipe, **overrides)

@@ -1,4 +1,4 @@
-"""`streamtse verify`"""
+"""The `streamtse verify` command, which checks a bundle against its PyTorch model."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from streamtse.cli.command import Command, device_option, source_model_option
 @device_option
 @source_model_option
 def verify(bundle: Path, device: str, model: str | None) -> None:
-    """Compare BUNDLE with PyTorch, stage by stage, before and after its ring wraps."""
+    """Compare BUNDLE with PyTorch, stage by stage, before and after its KV caches wrap around."""
     from streamtse.runtime.backends.registry import load_backend
 
     backend = load_backend(bundle, device, None)

@@ -1,4 +1,4 @@
-"""The lists that are scored: our own, and Libri2Mix's metadata."""
+"""Reads the lists of mixtures to score, in our CSV format or as Libri2Mix's metadata."""
 
 import math
 from pathlib import Path
@@ -18,16 +18,18 @@ MAX_SECONDS = 600
 
 
 class Case(NamedTuple):
-    side: str  # the table that it counts in
+    """One mixture to score: its source files, their levels and the target's reference."""
+
+    side: str  # which direction of its row this is; each side has its own table in the report
     target: Path
     interferer: Path
     reference: Path
     snr_db: float | None = None  # None leaves the level to `gains`
     gains: tuple[float, float] = (1.0, 1.0)
-    mixture: Path | None = None  # where it is more than their sum, as with noise
+    mixture: Path | None = None  # given if it is not just the sources' sum, as when it has noise
 
     def audio(self) -> tuple[Samples, Samples, Samples]:
-        """The target, the interferer and the mixture, cut to the shortest."""
+        """Load the target, the interferer and the mixture, all cut to the shortest of them."""
         paths = [self.target, self.interferer, *filter(None, [self.mixture])]
         signals = [read_listed(path) for path in paths]
         target, other, *mixed = (x[: min(map(len, signals))] for x in signals)
@@ -40,7 +42,7 @@ class Case(NamedTuple):
 
 
 def read_listed(path: Path) -> Samples:
-    """A listed recording, at the model's rate."""
+    """Read a recording from a list at the model's sample rate, refusing a very long one."""
     return read_model_rate(path, _refuse_long)
 
 
@@ -56,7 +58,11 @@ def mix(target: Samples, interferer: Samples, snr_db: float) -> tuple[Samples, S
 
 
 def read_cases(path: Path) -> list[tuple[Case, Case]]:
-    """Each row both ways round, as a model can score on louder targets without the reference."""
+    """Read a list, and return two cases for each row: as listed, and reversed.
+
+    Reversing negates the SNR, or swaps Libri2Mix's two sources. Without it, a model could score
+    well by keeping the louder voice and ignoring the reference.
+    """
     rows = read_table(path, COLUMNS, otherwise=librimix.COLUMNS)
     if all(name in rows[0][1] for name in COLUMNS):
         return [_our_cases(path, row) for row in rows]
@@ -64,16 +70,16 @@ def read_cases(path: Path) -> list[tuple[Case, Case]]:
     return [_librimix_cases(path, row, speakers) for row in rows]
 
 
-def read_number(path: Path, row: Row, column: str, most: float) -> float:
-    """A cell's number, with a decimal point or comma, that is at most `most` from zero."""
+def read_number(path: Path, row: Row, column: str, limit: float) -> float:
+    """Parse a number in a row, with a decimal point or comma. It must be within `limit` of 0."""
     try:
         number = float(row[1][column].replace(",", "."))
     except ValueError:
         number = math.nan
-    if not abs(number) <= most:
+    if not abs(number) <= limit:
         raise SettingError(
             f"Line {row[0]} of {path} has {row[1][column]!r} for {column}. Give a number from "
-            f"-{most:g} to {most:g}."
+            f"-{limit:g} to {limit:g}."
         )
     return number
 
@@ -99,7 +105,7 @@ def _librimix_cases(
     mixture = path.parent / cells["mixture_path"] if cells.get("mixture_path") else None
 
     def case(own: int) -> Case:
-        """The reference is the speaker's next utterance in the list."""
+        """Make source `own` the target, with its speaker's next utterance as the reference."""
         target, utterances = pair[own], speakers[pair[own].speaker]
         names = list(utterances)
         if len(names) < 2:

@@ -1,4 +1,4 @@
-"""The conditions of `evaluate --conditions`: each turns a clean row into what a user might send."""
+"""The conditions of `evaluate --conditions`, such as phone lines, rooms and noise."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,15 +23,19 @@ ROOM_RT60, DISTANT_DIRECT_DB, DISTANT_DB, NOISE_DB = 0.5, -6.0, 15, 5
 
 @dataclass(frozen=True)
 class Scene:
-    """A row's signals. The right output is `target`, with the room and line that it came in."""
+    """The signals of one trial.
+
+    The ideal output is `target`, which includes the effects of the condition's room and phone band.
+    """
 
     target: Samples
     other: Samples
     reference: Samples
-    codec: str | None = None  # that their sum passes through
+    codec: str | None = None  # the telephone codec that the mixture passes through
 
     @property
     def heard(self) -> Samples:
+        """The mixture that the model receives: both signals, passed through the codec if any."""
         mixture = self.target + self.other
         return through_codec(mixture, self.codec) if self.codec else mixture
 
@@ -41,14 +45,17 @@ Change = Callable[[Scene, Generator], Scene]
 
 @dataclass(frozen=True)
 class Condition:
-    """`kind` says who is heard, and so what is measured."""
+    """A named series of changes to a clean scene.
+
+    `kind` says which signals are in the mixture, which determines the metrics that apply.
+    """
 
     name: str
     kind: Literal["alone", "two voices", "disturbed", "absent"]
     changes: Sequence[Change] = ()
 
     def scene(self, clean: Scene, seed: int) -> Scene:
-        """The same `seed` gives the same room and noise, whichever system is being scored."""
+        """Apply this condition to a clean scene. The same `seed` gives the same room and noise."""
         random, scene = np.random.default_rng(seed), clean
         if self.kind == "alone":
             scene = replace(scene, other=np.zeros_like(scene.other))
@@ -64,7 +71,7 @@ def _filtered(samples: Samples, band: tuple[float, float, int]) -> Samples:
     return np.fft.irfft(np.fft.rfft(samples) * gain, len(samples)).astype(np.float32)
 
 
-def _echoed(samples: Samples, room: Samples) -> Samples:
+def _reverberated(samples: Samples, room: Samples) -> Samples:
     return scipy.signal.fftconvolve(samples, room)[: len(samples)]
 
 
@@ -99,20 +106,23 @@ def _lowest_rate(scene: Scene, _: Generator) -> Scene:
 
 
 def _room(scene: Scene, random: Generator) -> Scene:
-    """Each voice stands where the direct sound is as strong as the echo."""
+    """Put each voice in a synthetic room, with a direct-to-reverberant ratio of 0 dB."""
     target, other = (
-        _echoed(x, synthetic_room(random, ROOM_RT60, 0.0)) for x in (scene.target, scene.other)
+        _reverberated(x, synthetic_room(random, ROOM_RT60, 0.0))
+        for x in (scene.target, scene.other)
     )
     return replace(scene, target=target, other=other)
 
 
 def _measured_room(rooms: list[Samples], scene: Scene, random: Generator) -> Scene:
     room = rooms[random.integers(len(rooms))]
-    return replace(scene, target=_echoed(scene.target, room), other=_echoed(scene.other, room))
+    return replace(
+        scene, target=_reverberated(scene.target, room), other=_reverberated(scene.other, room)
+    )
 
 
 def _distant_voice(scene: Scene, random: Generator) -> Scene:
-    distant = _echoed(scene.other, synthetic_room(random, ROOM_RT60, DISTANT_DIRECT_DB))
+    distant = _reverberated(scene.other, synthetic_room(random, ROOM_RT60, DISTANT_DIRECT_DB))
     return replace(scene, other=mix(scene.target, distant, DISTANT_DB)[1])
 
 
@@ -126,9 +136,9 @@ def _pink_noise(scene: Scene, random: Generator) -> Scene:
 
 def _recorded_noise(noises: list[Samples], scene: Scene, random: Generator) -> Scene:
     noise = noises[random.integers(len(noises))]
-    places = random.integers(len(noise)) + np.arange(len(scene.target))
+    positions = random.integers(len(noise)) + np.arange(len(scene.target))
     level = scene.target.std() * np.float32(10 ** (-NOISE_DB / 20))
-    return replace(scene, other=noise.take(places, mode="wrap") * level)
+    return replace(scene, other=noise.take(positions, mode="wrap") * level)
 
 
 def _quiet(scene: Scene, _: Generator) -> Scene:
@@ -137,7 +147,7 @@ def _quiet(scene: Scene, _: Generator) -> Scene:
 
 
 def conditions(rooms: list[Samples], noises: list[Samples]) -> list[Condition]:
-    """Every condition, with those that need measured `rooms` or `noises` if there are any."""
+    """List the conditions. Those that need `rooms` or `noises` are left out if there are none."""
     call = [_phone, _phone_reference]
     measured = [partial(_measured_room, rooms)]
     recorded = [partial(_recorded_noise, noises)]

@@ -22,17 +22,17 @@ Mask = NDArray[np.bool_]
 
 
 class Excerpt(NamedTuple):
-    """One recording, as one person's trial."""
+    """One trial: a meeting recording, with one of the people in it as the target."""
 
     speaker: str
-    heard: Samples
+    mixture: Samples
     voice: Voice  # enrolled from what that person says alone in the other recordings
     own: Mask  # the samples in which only they speak
     others: Mask  # and those in which only others do
 
 
 class Meetings:
-    """A list of turns: `file`, `speaker`, `start_s` and `end_s`."""
+    """Reads a table of speaker turns, with the columns `file`, `speaker`, `start_s` and `end_s`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -47,7 +47,10 @@ class Meetings:
         self.files = list(self._turns)
 
     def excerpts(self, channel: Callable[[Samples], Samples]) -> Iterator[Excerpt]:
-        """Each recording for each person in it who has enough speech elsewhere to enrol from."""
+        """Yield a trial for each person in each recording, after applying `channel` to it.
+
+        A person is skipped unless the other recordings have enough of their speech to enrol from.
+        """
         audio = {file: channel(read_listed(file)) for file in self.files}
         masks = {file: self._masks(file, len(x)) for file, x in audio.items()}
         solos: dict[str, dict[Path, Samples]] = defaultdict(dict)

@@ -1,4 +1,4 @@
-"""The paper's measures, each from its own published model."""
+"""The quality metrics of StarTSE's paper that need a pretrained model."""
 
 import importlib
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from streamtse.errors import SettingError
 from streamtse.pretrained import loading, pretrained
 from streamtse.runtime.audio.samples import Samples
 
-# Each measure as a part of a whole, so that a set's score is the sum of parts over that of wholes.
+# A (numerator, denominator) pair for each metric, such as word errors and words. A data set's score
+# is the sum of the numerators divided by the sum of the denominators.
 Scores = dict[str, tuple[float, float]]
 WINDOW_SECONDS = 30
 # Whisper can loop on babble. This is about twice what quick speech needs.
@@ -22,7 +23,7 @@ SPEECHBERT_DEPTH = 14 / 24  # SpeechBERTScore's layer of WavLM-Large
 
 @dataclass(frozen=True)
 class Models:
-    """Names on Hugging Face, or folders."""
+    """The pretrained models that the metrics use, as Hugging Face names or local folders."""
 
     whisper: str = "openai/whisper-base"
     language: str = "en"
@@ -31,29 +32,37 @@ class Models:
     device: str = "auto"
 
     def differs_for(self, measure: str) -> bool:
+        """Return whether the user chose another model or language for this metric."""
         keys = {"wer": ["whisper", "language"], "similarity": ["speaker_model"]}.get(measure, [])
         return any(getattr(self, key) != getattr(Models, key) for key in keys)
 
 
 class Metric(Protocol):
+    """Scores an extracted signal against the clean target."""
+
     def target(self, clean: Samples) -> Any:
-        """What outputs are set against. It is made once for all that share a target."""
+        """Compute what `score` needs from the clean target, once for all the systems."""
 
-    def score(self, output: Samples, target: Any) -> Scores: ...
+    def score(self, output: Samples, target: Any) -> Scores:
+        """Score an output, given the result of `target`."""
 
 
-class Unreferenced:
+class NonIntrusive:
+    """A metric that rates the output alone, and needs no clean target."""
+
     def __init__(self, rate: Callable[[Samples], dict[str, float]]) -> None:
         self._rate = rate
 
     def target(self, clean: Samples) -> None:
-        return None
+        """Return None, as the clean target is not used."""
 
     def score(self, output: Samples, target: None) -> Scores:
+        """Rate the output."""
         return {name: (x, 1) for name, x in self._rate(output).items()}
 
 
 def dnsmos(samples: Samples) -> dict[str, float]:
+    """Return DNSMOS's predicted opinion scores for speech, background and overall quality."""
     from speechmos import dnsmos
 
     found = dnsmos.run(samples / max(np.abs(samples).max(), 1), SAMPLE_RATE)
@@ -62,6 +71,7 @@ def dnsmos(samples: Samples) -> dict[str, float]:
 
 
 def nisqa(samples: Samples) -> dict[str, float]:
+    """Return NISQA's predicted opinion score for overall quality."""
     import torch
     from torchmetrics.functional.audio.nisqa import non_intrusive_speech_quality_assessment as rate
 
@@ -69,7 +79,10 @@ def nisqa(samples: Samples) -> dict[str, float]:
 
 
 def mos_scorer(name: str) -> Callable[[Samples], float]:
-    """One opinion score for 16 kHz audio: ours by name, or the user's own as MODULE:FUNCTION."""
+    """Return a function that gives 16 kHz audio one opinion score.
+
+    `name` is dnsmos, nisqa, or the user's own function as MODULE:FUNCTION.
+    """
     if name in ("dnsmos", "nisqa"):
         rate, key = (dnsmos, "DNSMOS OVL") if name == "dnsmos" else (nisqa, "NISQA")
         load_metric(name, Models())  # so that it fails before training does
@@ -94,7 +107,7 @@ class _Pretrained:
         self._features = extractors.from_pretrained(name, trust_remote_code=False)
 
     def _windows(self, samples: Samples) -> list[Any]:
-        """Since attention's memory grows with the square of the length."""
+        """Split audio into model inputs, since attention's memory is quadratic in the length."""
         count = -(-len(samples) // (WINDOW_SECONDS * SAMPLE_RATE))
         return [self._inputs(x) for x in np.array_split(samples, count)]
 
@@ -104,7 +117,10 @@ class _Pretrained:
 
 
 class WordErrors(_Pretrained):
-    """Against the same recogniser's text for the clean target, which mixing has cut short."""
+    """Word error rate (WER) against the same recogniser's transcript of the clean target.
+
+    A corpus's own transcript would not match, because mixing cuts the target short.
+    """
 
     def __init__(self, models: Models) -> None:
         from transformers import AutoTokenizer
@@ -117,6 +133,7 @@ class WordErrors(_Pretrained):
         self._normalise = getattr(self._tokenizer, "normalize" if english else "basic_normalize")
 
     def target(self, clean: Samples) -> str:
+        """Transcribe audio, and normalise the text."""
         seconds, options = len(clean) / SAMPLE_RATE, dict[str, Any](self._options)
         if seconds > WINDOW_SECONDS:
             inputs = self._inputs(clean, truncation=False, padding="longest")
@@ -128,6 +145,7 @@ class WordErrors(_Pretrained):
         return self._normalise(self._tokenizer.decode(tokens[0], skip_special_tokens=True))
 
     def score(self, output: Samples, target: str) -> Scores:
+        """Count the word errors in the output's transcript, and the words in the target's."""
         import jiwer
 
         found = jiwer.process_words(target, self.target(output))
@@ -136,25 +154,30 @@ class WordErrors(_Pretrained):
 
 
 class SpeakerSimilarity(_Pretrained):
+    """The cosine similarity between the speaker embeddings of the output and the target."""
+
     def __init__(self, models: Models) -> None:
         super().__init__("AutoModelForAudioXVector", models.speaker_model, models.device)
 
     def target(self, clean: Samples) -> Any:
+        """Return the audio's speaker embedding, of shape [1, width]."""
         return sum(self._model(**x).embeddings for x in self._windows(clean))
 
     def score(self, output: Samples, target: Any) -> Scores:
+        """Compare the output's embedding with the target's."""
         from torch.nn.functional import cosine_similarity
 
         return {"Speaker similarity": (float(cosine_similarity(self.target(output), target)), 1)}
 
 
 class SpeechBert(_Pretrained):
-    """SpeechBERTScore's precision: how near each output frame is to its nearest clean one."""
+    """SpeechBERTScore's precision: how similar each output frame is to its nearest clean one."""
 
     def __init__(self, models: Models) -> None:
         super().__init__("AutoModel", models.speech_model, models.device)
 
     def target(self, clean: Samples) -> Any:
+        """Return the audio's features, of shape [frames, width], each with unit length."""
         import torch
 
         runs = (self._model(**x, output_hidden_states=True) for x in self._windows(clean))
@@ -163,22 +186,23 @@ class SpeechBert(_Pretrained):
         return frames / frames.norm(dim=1, keepdim=True)
 
     def score(self, output: Samples, target: Any) -> Scores:
+        """Average each output frame's highest cosine similarity with a target frame."""
         return {"SpeechBERT": (float((self.target(output) @ target.T).amax(1).mean()), 1)}
 
 
-JUDGES: dict[str, Callable[[Models], Metric]] = {
-    "dnsmos": lambda _: Unreferenced(dnsmos),
+METRICS: dict[str, Callable[[Models], Metric]] = {
+    "dnsmos": lambda _: NonIntrusive(dnsmos),
     "wer": WordErrors,
     "similarity": SpeakerSimilarity,
-    "nisqa": lambda _: Unreferenced(nisqa),
+    "nisqa": lambda _: NonIntrusive(nisqa),
     "speechbert": SpeechBert,
 }
 
 
 def load_metric(name: str, models: Models) -> Metric:
-    """Tried on a second of noise, so that a model that cannot be had fails now and not later."""
+    """Load a metric, and try it on a second of noise so that a missing model fails early."""
     noise = np.random.default_rng(0).normal(0, 0.1, SAMPLE_RATE).astype(np.float32)
     with loading(f"the model for {name}", "cpu,measures"):
-        metric = JUDGES[name](models)
+        metric = METRICS[name](models)
         metric.score(noise, metric.target(noise))
     return metric

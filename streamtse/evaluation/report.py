@@ -1,4 +1,4 @@
-"""Scores as tables, JSON and a plot."""
+"""Presents scores as tables, JSON and a plot."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,19 +13,23 @@ PLOTTED = (IMPROVEMENT, "WER, %", "DNSMOS OVL")
 
 
 class Report:
+    """Summarises systems that have been scored. The first must be the unprocessed mixture."""
+
     def __init__(self, systems: list[System]) -> None:
         self._systems, self._summaries = systems, [system.summary() for system in systems]
         self._count = len(next(iter(systems[0].scores.values())))
 
     def text(self) -> str:
+        """Format one table for each side (direction) of the list, with a column for each system."""
         tables = []
-        for side, measures in self._summaries[-1].items():
-            rows = [[x, *(_cell(x, own[side].get(x)) for own in self._summaries)] for x in measures]
+        for side, metrics in self._summaries[-1].items():
+            rows = [[x, *(_cell(x, own[side].get(x)) for own in self._summaries)] for x in metrics]
             headers = [f"{self._count} mixtures, {side}", *(x.name for x in self._systems)]
             tables.append(tabulate(rows, headers, disable_numparse=True))
         return "\n\n".join([*tables, "In brackets are 95% bootstrap intervals."])
 
     def as_json(self) -> dict[str, Any]:
+        """Return each system's description and scores, as `evaluate --json` saves them."""
         systems = [
             {"name": system.name, **system.facts, "scores": _plain(summary)}
             for system, summary in zip(self._systems, self._summaries, strict=True)
@@ -33,9 +37,9 @@ class Report:
         return {"mixtures": self._count, "systems": systems}
 
     def plot(self, path: Path) -> None:
-        """The last table's quality, against chunk size and against RTF."""
-        side, measures = [*self._summaries[-1].items()][-1]
-        names, series = [name for name in PLOTTED if name in measures], defaultdict(list)
+        """Plot the last table's quality metrics against chunk size and against RTF."""
+        side, metrics = [*self._summaries[-1].items()][-1]
+        names, series = [name for name in PLOTTED if name in metrics], defaultdict(list)
         for system, summary in zip(self._systems[1:], self._summaries[1:], strict=True):
             facts = system.facts
             label = f"{Path(facts['model']).name}, {facts['precision']}"
@@ -69,9 +73,9 @@ def _plain(summary: dict[str, dict[str, Estimate]]) -> dict[str, Any]:
     return {side: {k: x._asdict() for k, x in found.items()} for side, found in summary.items()}
 
 
-def _cell(measure: str, estimate: Estimate | None) -> str:
+def _cell(metric: str, estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
-    digits = 1 if "%" in measure else 2 if "dB" in measure else 4 if measure == RTF else 3
+    digits = 1 if "%" in metric else 2 if "dB" in metric else 4 if metric == RTF else 3
     value, low, high = (f"{x:.{digits}f}" for x in estimate)
     return value if low == high else f"{value} [{low}, {high}]"

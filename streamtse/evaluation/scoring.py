@@ -1,4 +1,4 @@
-"""Runs each system on each case, and sums the scores up with confidence intervals."""
+"""Runs each system on each case, and summarises the scores with confidence intervals."""
 
 import time
 from collections import defaultdict
@@ -25,13 +25,17 @@ RESAMPLES = 2_000
 
 
 class Estimate(NamedTuple):
+    """A metric's value, with its 95% bootstrap confidence interval."""
+
     value: float
-    low: float  # of the 95% interval
+    low: float
     high: float
 
 
 @dataclass
 class System:
+    """Something to be scored, such as a bundle, with its description and its scores so far."""
+
     name: str
     extract: Callable[[Samples, Voice], Samples]
     facts: dict[str, Any] = field(default_factory=dict)
@@ -39,6 +43,7 @@ class System:
 
     @classmethod
     def of(cls, extractor: Extractor, name: str) -> "System":
+        """Wrap an extractor, and describe it from its manifest."""
         manifest = extractor.backend.manifest
         keys = ("model", "precision", "chunk_ms", "context_seconds")
         facts = {key: getattr(manifest, key) for key in keys}
@@ -46,17 +51,24 @@ class System:
 
     @classmethod
     def unprocessed(cls) -> "System":
+        """Return the baseline that passes the mixture through unchanged."""
         return cls(MIXTURE, lambda mixture, _: mixture)
 
-    def run(self, heard: Samples, voice: Voice, failed: Samples | None = None) -> Samples:
-        """An output that is not finite counts as `failed`, or as silence: whichever is worse."""
+    def run(self, mixture: Samples, voice: Voice, failed: Samples | None = None) -> Samples:
+        """Extract the voice. If the output is not finite, return `failed`, or else silence.
+
+        Callers choose `failed` so that a failure never improves a score.
+        """
         try:
-            return self.extract(heard, voice)
+            return self.extract(mixture, voice)
         except NotFiniteError:
-            return np.zeros_like(heard) if failed is None else failed
+            return np.zeros_like(mixture) if failed is None else failed
 
     def summary(self) -> dict[str, dict[str, Estimate]]:
-        """By side and measure. A row's two sides are not independent, so they are drawn as one."""
+        """Estimate each metric for each side, and for both sides together.
+
+        A row's two sides are not independent, so the bootstrap resamples them as a pair.
+        """
         groups = {side: [rows] for side, rows in self.scores.items()}
         if len(groups) > 1:
             groups[BOTH] = list(self.scores.values())
@@ -69,20 +81,21 @@ class System:
         }
 
 
-def _estimate(shares: np.ndarray) -> Estimate:
-    def ratio(parts: np.ndarray, wholes: np.ndarray, axis: int = -1) -> Any:
-        return parts.sum(axis) / np.maximum(wholes.sum(axis), 1e-9)
+def _estimate(ratios: np.ndarray) -> Estimate:
+    def ratio(numerators: np.ndarray, denominators: np.ndarray, axis: int = -1) -> Any:
+        return numerators.sum(axis) / np.maximum(denominators.sum(axis), 1e-9)
 
-    value = float(ratio(*shares.T))
-    if (shares == shares[0]).all():
+    value = float(ratio(*ratios.T))
+    if (ratios == ratios[0]).all():
         return Estimate(value, value, value)
     low, high = scipy.stats.bootstrap(
-        shares.T, ratio, paired=True, method="percentile", n_resamples=RESAMPLES, batch=100, rng=0
+        ratios.T, ratio, paired=True, method="percentile", n_resamples=RESAMPLES, batch=100, rng=0
     ).confidence_interval
     return Estimate(value, float(low), float(high))
 
 
 def score(systems: list[System], rows: Sequence[Sequence[Case]], metrics: list[Metric]) -> None:
+    """Run every system on every case, and append the results to each system's `scores`."""
     for cases in tqdm(rows, "Scoring", unit="mixture", disable=None, leave=False):
         voices = {path: Voice.load(path) for path in {case.reference for case in cases}}
         targets: dict[bytes, list[Any]] = {}
@@ -101,7 +114,7 @@ def _separate(
     system: System, voice: Voice, target: Samples, other: Samples, mixture: Samples
 ) -> tuple[Samples, Scores]:
     alone, absent = system.run(target, voice), system.run(other, voice, other)
-    began = time.perf_counter()  # after those, which have enrolled the voice
+    began = time.perf_counter()  # The runs above enrolled the voice, so that is not timed.
     output = system.run(mixture, voice)
     seconds, found = time.perf_counter() - began, si_sdr(output, target)
     values = {

@@ -25,14 +25,17 @@ from streamtse.serve.watchdog import Watchdog
 
 PAGE = Path(__file__).parent / "page"
 PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
-# Stated, because on Windows the registry may call a script text/plain, which browsers refuse.
+# These are explicit because Windows may map .js to text/plain, which browsers refuse to run.
 MEDIA_TYPES = {"page.html": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
 CLIENT_GONE = 499
 Endpoint = Callable[[Service, Request], Awaitable[Response]]
 
 
 def create_app(extractor: Extractor, settings: Settings | None = None) -> Starlette:
-    """For any ASGI server. Await `app.state.service.drain()` before it closes its sockets."""
+    """Build the ASGI application, which any ASGI server can run.
+
+    At shutdown, await `app.state.service.drain()` before the server closes its sockets.
+    """
     service = Service(extractor, settings or Settings())
 
     def route(path: str, endpoint: Endpoint, method: str = "GET", public: bool = False) -> Route:
@@ -92,6 +95,8 @@ async def _metrics(service: Service, request: Request) -> Response:
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that closes stalled connections, and flushes open streams at shutdown."""
+
     def __init__(self, extractor: Extractor, settings: Settings) -> None:
         app = create_app(extractor, settings)
         self._service: Service = app.state.service
@@ -106,17 +111,19 @@ class Server(uvicorn.Server):
             lifespan="off",
             log_level="warning",
             proxy_headers=False,
-            # A pong may wait behind a quick client's own audio. Quiet clients have their own limit.
+            # A fast client's pong can queue behind its audio. idle_seconds covers silent clients.
             ws_ping_timeout=None,
             timeout_graceful_shutdown=1,
         )
         super().__init__(config)
 
     async def on_tick(self, counter: int) -> bool:
+        """Check for stalled connections. uvicorn calls this several times a second."""
         self._watchdog.sweep(self.server_state.connections)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # uvicorn's own would close the WebSockets at once, with their last audio unsent.
+        """Let open streams finish, and then shut down."""
+        # uvicorn closes WebSockets at once, which would lose their last audio.
         await self._service.drain()
         await super().shutdown(sockets)

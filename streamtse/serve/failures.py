@@ -10,13 +10,18 @@ logger = logging.getLogger("streamtse")
 
 
 class Failure(NamedTuple):
+    """The codes and the message that report an error to a client."""
+
     status: int  # for HTTP
     close_code: int  # for a WebSocket
     message: str
 
 
 def describe(error: Exception) -> Failure:
-    """Only bad audio and bad options are the client's fault. Unexpected errors are logged."""
+    """Choose the codes and message for an error, and log it if it was unexpected.
+
+    Only bad audio and bad options count as the client's fault.
+    """
     if isinstance(error, CapacityError):
         return Failure(503, BUSY, str(error))
     if isinstance(error, AudioError | SettingError):

@@ -17,14 +17,16 @@ from streamtse.serve.failures import REFUSED, describe
 from streamtse.serve.options import StreamOptions
 from streamtse.serve.service import NO_TOKEN, SHUTTING_DOWN, Service
 
-DONE, IDLE, VANISHED, RESTARTING = 1000, 1001, 1006, 1012
-# At shutdown, audio that follows this closely is taken to have been on its way already.
+DONE, IDLE, DISCONNECTED, RESTARTING = 1000, 1001, 1006, 1012
+# At shutdown, a message that arrives within this time was already in flight, and is processed.
 IN_FLIGHT_SECONDS = 0.005
-# A long message is worked in pieces, so that replies are small and a vanished client shows.
-PIECE_BYTES = 65_536
+# A long message is processed in blocks, to keep replies small and to notice a disconnect early.
+BLOCK_BYTES = 65_536
 
 
 class Start(StreamOptions):
+    """The client's first message: its token, its audio format and the stream's options."""
+
     token: str | None = None
     sample_rate: int = 16_000
     channels: int = 1
@@ -32,6 +34,8 @@ class Start(StreamOptions):
 
 
 class Control(BaseModel):
+    """A message that changes an open stream's settings, or ends the stream."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
     type: Literal["set", "flush"]
     bypass: bool | None = None
@@ -39,22 +43,25 @@ class Control(BaseModel):
 
 
 class Session:
+    """Serves one WebSocket connection, which carries one live stream."""
+
     def __init__(self, service: Service, socket: WebSocket) -> None:
         self._service, self._socket, self._settings = service, socket, service.settings
         self._receiving: asyncio.Future[Message] | None = None
 
     async def run(self) -> None:
+        """Serve the connection to its end, and tell the client why it closed."""
         if self._settings.refusal(self._socket):
             await self._socket.close(REFUSED)  # before the handshake, this is an HTTP 403
             return
         await self._socket.accept()
         self._draining, fault = asyncio.ensure_future(self._service.draining.wait()), None
         try:
-            code = await self._converse()
+            code = await self._run_protocol()
         except TimeoutError:
             code, fault = REFUSED, "Timed out. Keep sending and reading."
         except WebSocketDisconnect:
-            code = VANISHED
+            code = DISCONNECTED
         except Exception as error:
             _, code, fault = describe(error)
         finally:
@@ -62,7 +69,7 @@ class Session:
             if self._receiving:
                 self._receiving.cancel()
         self._service.ended.labels("stream", code).inc()
-        if code != VANISHED:
+        if code != DISCONNECTED:
             with suppress(WebSocketDisconnect, OSError, RuntimeError):
                 async with asyncio.timeout(self._settings.handshake_seconds):
                     await self._socket.send_json(
@@ -70,15 +77,15 @@ class Session:
                     )
                     await self._socket.close(code)
 
-    async def _converse(self) -> int:
+    async def _run_protocol(self) -> int:
         if self._socket.query_params:
             raise SettingError("This address takes no query. Put options in the first message.")
         with self._service.admitted("handshake"):
-            start = _parse(Start, await self._greeting())
+            start = _parse(Start, await self._opening_message())
         if not self._settings.accepts(self._socket, start.token):
             raise SettingError(NO_TOKEN)
         with self._service.admitted("stream"):
-            reference = await self._greeting()
+            reference = await self._opening_message()
             if not isinstance(reference, bytes):
                 raise SettingError("The second message must be binary: the reference's audio file.")
             voice, extractor = await self._service.voice(reference), self._service.extractor
@@ -95,33 +102,35 @@ class Session:
                 await self._reply(live, await live.flush())
         return code
 
-    async def _greeting(self) -> bytes | str:
+    async def _opening_message(self) -> bytes | str:
         if (message := await self._receive(self._settings.greeting_seconds)) is None:
             raise CapacityError(SHUTTING_DOWN) if self._draining.done() else TimeoutError
         return message
 
     async def _relay(self, live: AsyncStream) -> int:
-        """Return the code to close with, once the stream is to be flushed."""
-        last_call = math.inf
-        while time.monotonic() < last_call:
+        """Process messages until the stream should be flushed. Return the close code."""
+        drain_deadline = math.inf
+        while time.monotonic() < drain_deadline:
             message = await self._receive(self._settings.idle_seconds)
             if message is None:
                 break
             if isinstance(message, bytes):
-                for offset in range(0, len(message), PIECE_BYTES):
+                for offset in range(0, len(message), BLOCK_BYTES):
                     began = time.perf_counter()
-                    output = await live.push(message[offset : offset + PIECE_BYTES])
+                    output = await live.push(message[offset : offset + BLOCK_BYTES])
                     if chunks := len(live.stream.activities):
                         self._service.chunk_seconds.observe((time.perf_counter() - began) / chunks)
                     await self._reply(live, output)
             elif _apply(_parse(Control, message), live) == "flush":
                 return DONE
             if self._draining.done():
-                last_call = min(last_call, time.monotonic() + self._settings.drain_seconds / 2)
+                drain_deadline = min(
+                    drain_deadline, time.monotonic() + self._settings.drain_seconds / 2
+                )
         return RESTARTING if self._draining.done() else IDLE
 
     async def _receive(self, seconds: float) -> bytes | str | None:
-        """The next message; or None if the client has gone quiet, or the service is closing."""
+        """Return the next message, or None if the client is idle or the service is closing."""
         self._receiving = task = asyncio.ensure_future(self._socket.receive())
         await asyncio.wait([task, self._draining], timeout=seconds, return_when="FIRST_COMPLETED")
         if not task.done():

@@ -9,7 +9,7 @@ MAX_QUOTED_LENGTH = 80
 
 
 class StreamOptions(BaseModel):
-    """Keywords of `Extractor.open`. Those for the audio's format come from a file's own header."""
+    """The keyword arguments of `Extractor.open` that do not describe the audio's format."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
     channel: int | None = Field(None, ge=0)

@@ -16,7 +16,7 @@ SAMPLE_BYTES = 2
 
 
 class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
-    """Keeps one voice in mono audio. Each frame comes back as long as it was, a fixed time late."""
+    """Keeps one voice in mono audio. Each frame keeps its length, and has a fixed delay."""
 
     _how_to_change = (
         "Send a FilterEnableFrame or a FilterUpdateSettingsFrame. For another voice, make another "
@@ -32,6 +32,7 @@ class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
         self._ready, self._interrupted = bytearray(), False
 
     async def start(self, sample_rate: int) -> None:
+        """Open a stream at the transport's sample rate."""
         self._live = await self._extractor.open_async(self._voice, sample_rate)
         self._configure()
         # Voice detection downstream wants steady frames, not a chunk's worth at a time.
@@ -39,10 +40,12 @@ class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
         self._ready = bytearray(SAMPLE_BYTES * delay)
 
     async def stop(self) -> None:
+        """Close the stream."""
         if self._live:
             self._live.close()
 
     async def process_frame(self, frame: FilterControlFrame) -> None:
+        """Apply a control frame, which switches the filter on or off or sets its attenuation."""
         if isinstance(frame, FilterEnableFrame):
             self._enabled = frame.enable
         elif isinstance(frame, FilterUpdateSettingsFrame):
@@ -56,6 +59,7 @@ class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
         self._configure()
 
     async def filter(self, audio: bytes) -> bytes:
+        """Take a frame of 16-bit PCM, and return as many bytes of extracted audio."""
         if self._live is None:
             raise StreamClosedError("The filter has not been started. Give it to a transport.")
         if self._interrupted:

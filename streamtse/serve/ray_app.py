@@ -20,6 +20,8 @@ from streamtse.serve.settings import (
 
 
 class Arguments(BaseModel):
+    """The `key=value` arguments that `serve run` passes to `build`."""
+
     model_config = ConfigDict(extra="forbid")
     bundle: Path  # the same path on every node
     replicas: int = 1
@@ -29,7 +31,7 @@ class Arguments(BaseModel):
 
 
 def build(arguments: Arguments) -> serve.Application:
-    """A replica takes one GPU if the bundle is for one."""
+    """Build the Ray Serve application. Each replica takes one GPU if the bundle needs one."""
     token, bundle = os.environ.get(TOKEN_VARIABLE), arguments.bundle.resolve()
     if not token:
         raise SettingError(f"Ray's proxy may face any network. Set {TOKEN_VARIABLE} to a secret.")

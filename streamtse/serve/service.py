@@ -19,6 +19,8 @@ NO_TOKEN = "The token is missing or wrong. Send the one that the service was sta
 
 
 class Service:
+    """Holds the shared extractor, limits concurrent work, and coordinates shutdown."""
+
     def __init__(self, extractor: Extractor, settings: Settings) -> None:
         self.extractor, self.settings = extractor, settings
         self.draining, self._idle = asyncio.Event(), asyncio.Event()
@@ -41,6 +43,7 @@ class Service:
 
     @contextmanager
     def admitted(self, kind: str) -> Iterator[None]:
+        """Reserve capacity for one stream, file or handshake, or raise CapacityError."""
         if self.draining.is_set():
             raise CapacityError(SHUTTING_DOWN)
         if self._active[kind] >= self._limits[kind]:
@@ -56,7 +59,7 @@ class Service:
 
     @asynccontextmanager
     async def until_drained(self) -> AsyncIterator[None]:
-        """Cuts work short, with an answer, if shutdown cannot wait for it."""
+        """Cancel the enclosed work with a CapacityError if it would hold up shutdown."""
         try:
             async with asyncio.timeout(None) as deadline:
                 self._deadlines.add(deadline)
@@ -77,5 +80,6 @@ class Service:
                 await asyncio.wait_for(self._idle.wait(), self.settings.drain_seconds)
 
     async def voice(self, file: bytes) -> Voice:
-        most = self.settings.max_reference_seconds
-        return await asyncio.to_thread(Voice.load, io.BytesIO(file), most)
+        """Load a voice from an uploaded file's bytes, without blocking the event loop."""
+        max_seconds = self.settings.max_reference_seconds
+        return await asyncio.to_thread(Voice.load, io.BytesIO(file), max_seconds)

@@ -16,6 +16,7 @@ SPARE_CONNECTIONS = 256
 
 
 def is_loopback(host: str | None) -> bool:
+    """Return whether a host is `localhost` or a loopback address."""
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
@@ -24,6 +25,8 @@ def is_loopback(host: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
+    """The service's token, allowed origins, time limits and size limits."""
+
     token: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()  # other sites whose pages may use the service
     idle_seconds: float = 60  # without a message, or without room to send one
@@ -50,13 +53,13 @@ class Settings:
         return min(self.handshake_seconds, self.idle_seconds)
 
     def refusal(self, connection: HTTPConnection) -> str | None:
-        """Why this caller may not be served whatever its token, if so."""
+        """Return why the caller's host or origin is refused, or None if both are allowed."""
         host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
         try:
             hostname, origin_host = urlsplit(f"//{host}").hostname, urlsplit(origin or "").netloc
         except ValueError:
             return "The Host or Origin header is malformed."
-        # The name counts too: any site can point a name of its own at this machine.
+        # Check the Host name too, as any site can point its own name here (DNS rebinding).
         local = is_loopback(hostname) and is_loopback(connection.client and connection.client.host)
         if self.token is None and not local:
             return "With no token, only this machine is served. Start the service with a token."
@@ -65,6 +68,7 @@ class Settings:
         return None
 
     def accepts(self, connection: HTTPConnection, token: str | None = None) -> bool:
+        """Return whether the caller has the right token, in `token` or a bearer header."""
         scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
         given = token or (bearer if scheme.lower() == "bearer" else "")
         return self.token is None or hmac.compare_digest(given.encode(), self.token.encode())

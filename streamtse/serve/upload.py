@@ -23,7 +23,7 @@ from streamtse.serve.settings import Settings
 
 FIELDS = ("mixture", "reference")
 USAGE = "Send a multipart form with two files, mixture and reference. Options go in the query."
-REPLY_PIECE_BYTES = 65_536
+REPLY_BLOCK_BYTES = 65_536
 
 
 class _Reply(Response):
@@ -39,14 +39,15 @@ class _Reply(Response):
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
-                # In pieces, or the server would copy all of it into the connection's buffer.
-                for start in range(0, len(self.body), REPLY_PIECE_BYTES):
-                    piece = bytes(self.body[start : start + REPLY_PIECE_BYTES])
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                # Send it in blocks, or the server would copy all of it into its write buffer.
+                for start in range(0, len(self.body), REPLY_BLOCK_BYTES):
+                    block = bytes(self.body[start : start + REPLY_BLOCK_BYTES])
+                    await send({"type": "http.response.body", "body": block, "more_body": True})
                 await send({"type": "http.response.body"})
 
 
 async def extract_upload(service: Service, request: Request) -> Response:
+    """Handle `POST /v1/extract`: read the mixture and reference, and reply with a WAV file."""
     options = parse_query(request.query_params)
     with ExitStack() as admission:
         admission.enter_context(service.admitted("file"))
@@ -66,11 +67,11 @@ async def _read_form(request: Request, settings: Settings) -> list[bytes]:
         raise HTTPException(415, USAGE)
 
     async def bounded() -> AsyncGenerator[bytes, None]:
-        pieces, size = request.stream(), 0
-        while piece := await asyncio.wait_for(anext(pieces, b""), settings.idle_seconds):
-            if (size := size + len(piece)) > settings.max_upload_bytes:
+        parts, size = request.stream(), 0
+        while part := await asyncio.wait_for(anext(parts, b""), settings.idle_seconds):
+            if (size := size + len(part)) > settings.max_upload_bytes:
                 raise too_large
-            yield piece
+            yield part
 
     parser = MultiPartParser(request.headers, bounded(), max_files=len(FIELDS), max_fields=0)
     parser.spool_max_size = settings.max_upload_bytes
@@ -96,19 +97,21 @@ async def _extract(
     # Opening a file may search much of it, which must not hold up live streams.
     source = await asyncio.to_thread(AudioFile, io.BytesIO(mixture), options.channel, "the mixture")
     with source:
-        most = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
+        max_seconds = min(settings.max_file_seconds, settings.max_file_samples / source.samplerate)
 
         def check(seconds: float) -> None:
-            if seconds > most:
-                raise HTTPException(413, f"The mixture is over {most:.0f} s. Cut it, or stream it.")
+            if seconds > max_seconds:
+                raise HTTPException(
+                    413, f"The mixture is over {max_seconds:.0f} s. Cut it, or stream it."
+                )
 
         keywords = options.model_dump(exclude={"channel"}, exclude_none=True)
-        pieces = service.extractor.extract_pieces(
+        blocks = service.extractor.extract_pieces(
             source.pieces(check), voice, source.samplerate, **keywords
         )
         with soundfile.SoundFile(wav, "w", source.samplerate, 1, "PCM_16", format="WAV") as output:
-            while (piece := await _next_piece(pieces)) is not None:
-                output.write(piece)
+            while (block := await _next_block(blocks)) is not None:
+                output.write(block)
                 if await request.is_disconnected():
                     raise ClientDisconnect
             if not output.frames:
@@ -118,9 +121,10 @@ async def _extract(
     return wav.getbuffer()
 
 
-async def _next_piece(pieces: Iterator[Samples]) -> Samples | None:
-    reading = asyncio.ensure_future(asyncio.to_thread(next, pieces, None))
+async def _next_block(blocks: Iterator[Samples]) -> Samples | None:
+    reading = asyncio.ensure_future(asyncio.to_thread(next, blocks, None))
     try:
         return await asyncio.shield(reading)
     finally:
-        await asyncio.wait([reading])  # even if cancelled: its file must not be closed under it
+        # Wait even if cancelled, so that the file is not closed while the thread is reading it.
+        await asyncio.wait([reading])

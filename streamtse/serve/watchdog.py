@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from streamtse.serve.settings import SPARE_CONNECTIONS, Settings
 
-# Even in a crowd, a new connection has this long to send its request.
+# Even when there are too many connections, a new one has this long to send its request.
 GRACE_SECONDS = 0.5
 
 
@@ -20,14 +20,16 @@ class _Stall(NamedTuple):
 
 
 class Watchdog:
+    """Aborts connections that send no request, or that stop reading their reply."""
+
     def __init__(self, settings: Settings) -> None:
         self._request_seconds = settings.greeting_seconds
-        # Longer than the application's own limit, which can still tell a WebSocket why it closes.
+        # This exceeds the application's limit, so that it can first send a WebSocket the reason.
         self._write_seconds = settings.idle_seconds + settings.greeting_seconds
         self._stalls: dict[Any, _Stall] = {}
 
     def sweep(self, connections: Iterable[Any]) -> None:
-        """Check uvicorn's protocol objects. Call this several times a second."""
+        """Abort those of uvicorn's connections that have stalled. Call it often."""
         now, previous, self._stalls = time.monotonic(), self._stalls, {}
         silent: list[Any] = []
         for connection in list(connections):
