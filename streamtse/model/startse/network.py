@@ -62,7 +62,7 @@ class VoiceVector(nn.Module):
 
 
 class StarTSE(Network):
-    """The streaming model. Each chunk attends to the reference and to a window of earlier chunks."""
+    """The streaming model. Each chunk attends to the reference and to recent chunks."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -114,7 +114,7 @@ class StarTSE(Network):
         return self.voice_vector(encoded, voice) if self.voice_vector else encoded
 
     def selm_prompt(self, last_tokens: Tensor, context: Tensor) -> Tensor:
-        """Build SELM's prefill for a chunk: the last frame of tokens, the encoded chunk, a marker."""
+        """Build SELM's prefill for a chunk: the last tokens, the encoded chunk and a marker."""
         task = self.task.expand(*context.shape[:-2], 1, -1)
         return torch.cat([self.codebooks(last_tokens), context, task], -2)
 

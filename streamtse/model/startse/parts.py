@@ -55,7 +55,7 @@ class Network(Model):
         raise NotImplementedError
 
     def token_logits(self, selm_output: Tensor, with_end: bool = False) -> Tensor:
-        """Split SELM's output [..., classes] into logits [..., 2, codebook_size (+ the end token)]."""
+        """Split SELM's output [..., classes] into logits [..., 2, codebook_size (+ end token)]."""
         logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))
         return logits if with_end else logits[..., :-1]
 
