@@ -54,13 +54,13 @@ def test_a_step_that_fixes_a_dynamic_axis_is_refused():
 def test_an_export_prints_no_warnings_and_stores_no_paths(tmp_path):
     """In a process of its own, as PyTorch gives some warnings only once."""
     command = "from streamtse.cli.export import export_engines; export_engines()"
-    options = ["--model", "bandsplit-tiny-random", "--gpu", "none", "-o", tmp_path / "b"]
+    options = ["--model", "tiny-random", "--gpu", "none", "-o", tmp_path / "b"]
     result = subprocess.run(
         [sys.executable, "-c", command, *options], capture_output=True, text=True, check=False
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert "torch.onnx" not in result.stdout
-    for graph in ("enroll", "separator"):
+    for graph in GRAPHS:
         content = (tmp_path / "b" / f"{graph}.onnx").read_bytes()
         for trace_of_machine in (str(ROOT), sys.prefix, "pkg.torch", "pkg.onnxscript"):
             assert trace_of_machine.encode() not in content

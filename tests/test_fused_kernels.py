@@ -164,7 +164,7 @@ def test_the_product_equals_pytorchs_at_any_size(rows, inputs, outputs, int16):
     assert error < (1e-3 if int16 else 1e-2)
 
 
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("int16", [False, True])
 def test_the_largest_sums_do_not_overflow(int16):
     layer = torch.nn.Linear(8_192, 3)
     torch.nn.init.ones_(layer.weight)

@@ -12,7 +12,7 @@ from support import SHARED, cli, needs_shared, watching
 from streamtse import Extractor
 from streamtse.model.checkpoints import upstream
 from streamtse.model.checkpoints.files import load_model
-from streamtse.model.startse.config import PRESETS
+from streamtse.model.families import ALL_PRESETS
 
 pytestmark = needs_shared("upstream")
 FOLDER = SHARED / "upstream"
@@ -105,6 +105,6 @@ def test_the_full_size_presets_account_for_every_released_key(monkeypatch, tmp_p
             files[row["checkpoint"]][row["key"]] = torch.zeros(()).expand(shape)
     for name, tensors in files.items():
         torch.save(tensors, tmp_path / name)
-    monkeypatch.setattr(upstream, "_read_config", lambda _: PRESETS["lauratse"])
+    monkeypatch.setattr(upstream, "_read_config", lambda _: ALL_PRESETS["lauratse"])
     paths = upstream.UpstreamFiles(tmp_path / "lauratse", None, tmp_path / "codec", None)
-    assert upstream.import_lauratse(paths, "startse").config == PRESETS["paper"]
+    assert upstream.import_lauratse(paths, "startse").config == ALL_PRESETS["paper"]

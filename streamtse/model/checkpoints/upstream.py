@@ -12,9 +12,9 @@ from torch import Tensor
 from streamtse.errors import CheckpointError, SettingError
 from streamtse.model.codecs.seanet import STRIDES
 from streamtse.model.families import config_from, network_for
+from streamtse.model.lauratse.config import LauraConfig
 from streamtse.model.layers.features import MEL_BANDS
 from streamtse.model.layers.stack import StackConfig
-from streamtse.model.startse.config import ModelConfig
 from streamtse.model.startse.parts import Network
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -228,10 +228,10 @@ class _Config:
             raise CheckpointError(f"In {block} of {self._path}, {error}.") from error
 
 
-def _read_config(files: UpstreamFiles) -> ModelConfig:
+def _read_config(files: UpstreamFiles) -> LauraConfig:
     model, codec = _Config(files.config, REQUIRED), _Config(files.codec_config, CODEC_REQUIRED)
     conformer = "output_size attention_heads linear_units num_blocks"
-    return ModelConfig(
+    return LauraConfig(
         encoder=model.stack("text_encoder_conf", conformer),
         selm=model.stack("model_conf.codec_lm_conf", "att_unit head unit layer"),
         arlm=model.stack("codec_encoder_conf", conformer),
@@ -239,7 +239,7 @@ def _read_config(files: UpstreamFiles) -> ModelConfig:
         codec_width=codec.size("decoder_conf.n_filters", 32),
         codebooks=codec.size("quantizer_conf.num_quantizers"),
         codebook_size=(size := codec.size("quantizer_conf.codebook_size")),
-        top_k=min(ModelConfig.top_k, size),
+        top_k=min(LauraConfig.top_k, size),
     )
 
 
