@@ -2,12 +2,13 @@ import gc
 import hashlib
 import os
 import sys
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
+from onnxscript import TracedOnnxFunction
 from support import SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
@@ -21,6 +22,8 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
+# For each graph, the exporter parses the source of all its operators again: a sixth of an export.
+TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.fget))
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +47,7 @@ def bundle(shared_folder):
     def make(model="tiny-random", chunk=560, precision="fp32", *options, **config):
         chunking = ("--chunk", chunk) if chunk else ("--offline",)
         options = options if "--gpu" in options else (*options, "--gpu", "none")
-        key = [model, chunk, precision, options, sorted(config.items())]
+        key = [None if config else model, chunk, precision, options, sorted(config.items())]
         name = hashlib.sha256(repr(key).encode()).hexdigest()
         folder = shared_folder / name
         with FileLock(shared_folder / f"{name}.lock"):

@@ -79,7 +79,7 @@ def test_all_baselines_runs_compiled_graphs_and_an_fp32_bundle(bundle, monkeypat
 
 def test_the_width_benchmark_goes_through_every_interface(bundle, tmp_path, monkeypatch):
     def export(_, folder, chunk_ms):
-        folder.symlink_to(bundle("tiny-random", 80, "fp32", "--context", 0.32))
+        folder.symlink_to(bundle(chunk=80))
         return width.Run(1.0, 0.0, "")
 
     monkeypatch.setattr(width.Width, "_export", export)

@@ -6,6 +6,7 @@ on tiny models. test_integrations.py runs the Python examples.
 
 import json
 import re
+import shutil
 import tarfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -132,6 +133,13 @@ def stand_ins(in_tmp_path, bundle, monkeypatch):
         default = bundle() if chunk_ms else Path("stored/offline")
         return load_backend(folder or default, device, threads)
 
+    def already_traced(model, name, chunking, target, plan, folder):
+        shutil.copytree(traced, folder, dirs_exist_ok=True)
+        return read_manifest(folder)
+
+    # Tracing is skipped, but an example's export must still pass the parity check with its model.
+    traced = bundle()
+    monkeypatch.setattr("streamtse.export.bundle._write_graphs", already_traced)
     monkeypatch.setattr("streamtse.cli.default_bundle.bundle_or_default", tiny_bundle)
     monkeypatch.setattr("streamtse.cli.export.default_model", lambda offline: "tiny-random")
     monkeypatch.setattr("streamtse.bench.timing.OFFLINE_MS", 400)

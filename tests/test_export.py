@@ -181,7 +181,7 @@ def edit_manifest(folder, **changes):
         (lambda folder: (folder / "manifest.json").write_text('{"form'), "cannot be read"),
         (lambda folder: (folder / "manifest.json").write_text("[]"), "cannot be read"),
         (lambda folder: edit_manifest(folder, delay_samples=0), "has been changed"),
-        (lambda folder: edit_manifest(folder, format_version=2), "Upgrade streamtse"),
+        (lambda folder: edit_manifest(folder, format_version=99), "Upgrade streamtse"),
     ],
 )
 def test_a_damaged_or_newer_bundle_is_refused(copy, damage, cause):

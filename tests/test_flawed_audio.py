@@ -72,7 +72,7 @@ def test_two_people_on_their_own_channels_are_just_averaged(tiny):
 
 
 def test_offline_models_lose_the_offset_unless_run_as_published(bundle):
-    extractor = Extractor(bundle("tiny-random", None, "fp32", **LAURA), threads=1)
+    extractor = Extractor(bundle(None, None, "fp32", "--context", 2, **LAURA), threads=1)
     quiet = MIXTURE[:16_000] / 100
     assert extractor.extract(quiet + 0.05, VOICE).std() < 2 * quiet.std()
     reference = REFERENCE[:16_000] + np.float32(0.5)

@@ -69,7 +69,7 @@ def work():
 
 shutil.copyfile(__file__, os.path.join(sys.argv[1], "manifest.json"))
 fork(work)
-""".replace("__file__", repr(str(bundle("tiny-random", 160) / "manifest.json")))
+""".replace("__file__", repr(str(bundle(chunk=80) / "manifest.json")))
     folder = shutil.copytree(bundle(), tmp_path / "bundle")
     assert "Make a new Extractor" in run_forking_program(folder, program)
 

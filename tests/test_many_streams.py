@@ -144,9 +144,9 @@ def test_ten_thousand_streams_closed_or_abandoned_leave_memory_flat(bundle):
     assert held[-1] < held[0] + 200_000
 
 
-@pytest.mark.parametrize("options", [(), FOUR])
-def test_threads_holds_however_many_callers_there_are(bundle, options, all_threads):
-    folder = bundle("tiny-random", 160, "fp32", "--context", 0.32, *options)
+@pytest.mark.parametrize("batched", [False, True])
+def test_threads_holds_however_many_callers_there_are(bundle, batched, all_threads):
+    folder = bundle("tiny-random", 160, "fp32", "--context", 0.32, *FOUR) if batched else bundle()
     backend, running, most = Extractor(folder, threads=2).backend, set(), []
 
     def observe(graph, workspace, run):

@@ -13,6 +13,7 @@ from streamtse.runtime.backends import registry
 from streamtse.runtime.backends.base import BackendBase, BackendEntry, Capabilities, corner
 from streamtse.runtime.manifest import GraphSpec, Manifest
 from streamtse.runtime.tensor_spec import TensorSpec
+from streamtse.specs import CodecSpec
 
 CHUNK, SLOTS = 1_280, 3
 MANIFEST = Manifest(
@@ -22,18 +23,21 @@ MANIFEST = Manifest(
     chunk_ms=80,
     context_seconds=1,
     delay_samples=0,
+    codec=CodecSpec("none", 16_000, CHUNK, 0, 1, 1),
     top_k=1,
     precision="fp32",
     tensors={
         "reference": TensorSpec([1, 16_128], "float32"),
         "reference_frames": TensorSpec([1], "int64"),
         "samples": TensorSpec([SLOTS, CHUNK], "float32"),
+        "uniform": TensorSpec([SLOTS, 1, 1], "float32"),
+        "top_k": TensorSpec([SLOTS], "int64"),
         "active": TensorSpec([SLOTS], "int64"),
         "output": TensorSpec([SLOTS, CHUNK], "float32"),
     },
     graphs={
         "enroll": GraphSpec(["reference", "reference_frames"], [], {}, {}),
-        "halve": GraphSpec(["samples", "active"], ["output"], {}, {}),
+        "halve": GraphSpec(["samples", "uniform", "top_k", "active"], ["output"], {}, {}),
     },
     programs={"enroll": ["enroll"], "first": ["halve"], "next": ["halve"]},
     starts={},

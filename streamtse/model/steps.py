@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import MEL_HOP, Chunking, DynamicAxis, Offline
+from streamtse.chunking import Chunking, DynamicAxis, Offline
 from streamtse.model.base import Model
 from streamtse.model.cache.ring import Tensors, if_active
 from streamtse.model.layers.sampling import sample
@@ -39,7 +39,7 @@ class Steps(nn.Module):
     @property
     def delay_samples(self) -> int:
         """The number of samples that a stream holds back after each chunk."""
-        return spec.delay if (spec := self.model.codec_spec) else MEL_HOP
+        return self.model.codec_spec.delay
 
     @property
     def first_codec(self) -> str:

@@ -65,6 +65,7 @@ class Manifest:
     chunk_ms: int | None  # None for an offline bundle
     context_seconds: float
     delay_samples: int
+    codec: CodecSpec
     top_k: int
     precision: str
     tensors: dict[str, TensorSpec]
@@ -74,7 +75,6 @@ class Manifest:
     starts: dict[str, str]
     # Sizes that vary at run time, each as [least, usual, most].
     sizes: dict[str, list[int]] = field(default_factory=dict)
-    codec: CodecSpec | None = None
     decoding: DecodingSpec | None = None
     untrained: bool = False
     max_streams: int | None = None

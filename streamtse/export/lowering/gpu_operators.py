@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from streamtse.calibration.int8 import SMALLEST_SCALE, SYMMETRIC_LIMIT, quantise
-from streamtse.export.lowering.operators import LstmState, onnx_node, tensor_scatter
+from streamtse.export.lowering.operators import onnx_node, tensor_scatter
 from streamtse.model.cache.layout import AttentionMask
 from streamtse.model.cache.ring import CachedAttention, Tensors
 from streamtse.model.layers.stack import Heads
@@ -21,8 +21,8 @@ class WithDtype(nn.Module):
         super().__init__()
         self.layer, self.dtype = layer.to(dtype), dtype
 
-    def forward(self, x: Tensor, *state: LstmState) -> Any:
-        return self.layer(x.to(self.dtype), *state)
+    def forward(self, x: Tensor) -> Any:
+        return self.layer(x.to(self.dtype))
 
 
 class QuantisedLinear(nn.Module):
@@ -72,8 +72,8 @@ class UnrolledLstm(nn.Module):
         self.register_buffer("recurrent", recurrent.T.contiguous())
         self.register_buffer("bias", bias)
 
-    def forward(self, x: Tensor, state: LstmState | None) -> tuple[Tensor, LstmState]:
-        hidden, cell = (state[0][0].to(x.dtype), state[1][0]) if state else (None, None)
+    def forward(self, x: Tensor) -> Tensor:
+        hidden, cell = None, None
         outputs = []
         for gates in (x @ self.weights + self.bias).unbind():
             # The cell stays FP32, because its errors add up over time.
@@ -82,8 +82,7 @@ class UnrolledLstm(nn.Module):
             added = input_gate.sigmoid() * candidate.tanh()
             cell = added if cell is None else forget_gate.sigmoid() * cell + added
             outputs.append(hidden := (output_gate.sigmoid() * cell.tanh()).to(x.dtype))
-        assert cell is not None
-        return torch.stack(outputs), (outputs[-1][None], cell[None])
+        return torch.stack(outputs)
 
 
 class Float32GroupNorm(nn.Module):

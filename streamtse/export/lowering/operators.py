@@ -11,8 +11,6 @@ from streamtse.model.cache.layout import AttentionMask
 from streamtse.model.cache.ring import CachedAttention, Tensors
 from streamtse.model.layers.stack import Heads, position_bias
 
-LstmState = tuple[Tensor, Tensor]  # hidden and cell, each [1, batch, width]
-
 
 def onnx_node(
     op_type: str,
@@ -101,22 +99,16 @@ class OnnxLstm(nn.Module):
         self.register_buffer("recurrent", recurrent)
         self.register_buffer("bias", F.pad(bias, (0, bias.shape[1])))
 
-    def forward(self, x: Tensor, state: LstmState | None) -> tuple[Tensor, LstmState]:
-        zeros = x.new_zeros(1, x.shape[1], self.recurrent.shape[2])
-        hidden, cell = (part.to(x.dtype) for part in state or (zeros, zeros))
-        inputs = (x, self.weights, self.recurrent, self.bias, None, hidden, cell)
-        shapes = [(x.shape[0], *hidden.shape), hidden.shape, cell.shape]
-        results = torch.onnx.ops.symbolic_multi_out(
-            "LSTM", inputs, {"hidden_size": hidden.shape[2]}, dtypes=[x.dtype] * 3, shapes=shapes
-        )
-        y, hidden, cell = (result.to(x.device) for result in results)
-        return y.squeeze(1), (hidden, cell)
+    def forward(self, x: Tensor) -> Tensor:
+        inputs, width = (x, self.weights, self.recurrent, self.bias), self.recurrent.shape[2]
+        shape = (x.shape[0], 1, x.shape[1], width)  # the 1 counts directions
+        return onnx_node("LSTM", inputs, x.dtype, shape, hidden_size=width).squeeze(1)
 
 
 class LoweredLstm(nn.Module):
     """Stands in for an `nn.LSTM`, with a `layer` made from each of its layers' weights.
 
-    Only an LSTM of one layer can be given a state, and the last layer's state is returned.
+    It starts from zeros, and returns None in place of the final state, which no model reads.
     """
 
     def __init__(self, lstm: nn.LSTM, layer: Callable[[Tensor, Tensor, Tensor], nn.Module]) -> None:
@@ -128,8 +120,8 @@ class LoweredLstm(nn.Module):
             for weights, recurrent, input_bias, recurrent_bias in parameters
         )
 
-    def forward(self, x: Tensor, state: LstmState | None = None) -> tuple[Tensor, LstmState]:
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
         x = x.transpose(0, self.time_axis)
         for layer in self.layers:
-            x, new_state = layer(x, state)
-        return x.transpose(0, self.time_axis), new_state
+            x = layer(x)
+        return x.transpose(0, self.time_axis), None

@@ -62,24 +62,18 @@ def compare(
     with torch.inference_mode():
         stages, prefixes = model.expected(mixture_batch, voice, generated, manifest.cut)
         expected: dict[str, Any] = {name: x.numpy() for name, x in stages.items()} | tokens
-        if manifest.codec:
-            expected["output"] = _decoded(model, manifest, expected, mixture_batch)
-            decoded = _decoded(model, manifest, found, mixture_batch)
+        expected["output"] = _decoded(model, manifest, expected, mixture_batch)
+        decoded = _decoded(model, manifest, found, mixture_batch)
     if save_in:
         np.savez(save_in / EXPECTED, mixture=mixture, reference=reference, **expected)
 
     *rows, end_to_end = stage_rows(manifest, found, expected)
     if prefixes:
         rows.insert(0, Row("enrolment: cached values", [_enrolment_error(found, prefixes)], limit))
-    if "voice.start" in expected:
-        error = relative_error(found["voice.start"], expected["voice.start"])
-        rows.insert(0, Row("enrolment: embedding", [error], limit))
-    if manifest.codec:
-        if manifest.chunk_ms:
-            first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
-            rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
-        alone = stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks))
-        rows.append(alone)
+    if manifest.chunk_ms:
+        first = [x[:, : chunks.shape[1]] for x in (found["output"], decoded)]
+        rows.append(Row("codec alone: first chunk", [relative_error(*first)], limit))
+    rows.append(stage_row(manifest, "codec alone: samples", found["output"], decoded, len(chunks)))
     rows.append(end_to_end)
     if backend.replays or manifest.fused:
         rows.append(whole_chunks_row(backend, mixture, reference, found))

@@ -50,7 +50,7 @@ def record(
     """
     manifest, recorded = backend.manifest, defaultdict(list)
     chunks = chunks_of(manifest, mixture)
-    frames = chunks.shape[1] // manifest.codec.hop if manifest.codec else 0
+    frames = chunks.shape[1] // manifest.codec.hop
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         run()

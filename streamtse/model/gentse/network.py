@@ -21,7 +21,6 @@ from streamtse.model.codecs.simcodec import SimCodec
 from streamtse.model.gentse.config import GenConfig
 from streamtse.model.layers.markers import marked, task_first
 from streamtse.model.layers.stack import Stack
-from streamtse.specs import CodecSpec
 
 STAGES = ("semantic", "acoustic")
 SPEECH_RMS = 0.05  # audio is scaled to this level before DAC or SimCodec encodes it
@@ -86,10 +85,6 @@ class GenTSE(Model):
         self.meanings = nn.Embedding(config.semantic_size + 1, second.width)
         self.acoustic = Stack(second, second.width, config.codec.size)
         self.codec = SimCodec(config.codec)
-
-    @property
-    def codec_spec(self) -> CodecSpec:
-        return self.codec.spec
 
     def inputs_of(self, stage: str) -> StageInputs:
         """Return the input embeddings of the stage "semantic" or "acoustic"."""

@@ -42,17 +42,15 @@ class ChunkLoop:
         self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
     ) -> None:
         self._manifest, self._scheduler = backend.manifest, scheduler
-        # A model that only filters draws no tokens.
-        self._uniform = self._manifest.tensors.get("uniform")
-        self._start = start | ({"top_k": np.array([top_k])} if self._uniform else {})
+        self._uniform_shape = (1, *self._manifest.tensors["uniform"].shape[1:])
+        self._start = start | {"top_k": np.array([top_k])}
         self._slot = scheduler.take_slot()
         self._random = np.random.default_rng(seed)
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""
-        inputs: dict[str, Array] = {"samples": chunk[None], "active": ON}
-        if self._uniform:
-            inputs["uniform"] = self._random.random((1, *self._uniform.shape[1:]), np.float32)
+        uniform = self._random.random(self._uniform_shape, np.float32)
+        inputs: dict[str, Array] = {"samples": chunk[None], "uniform": uniform, "active": ON}
         job = _Job(self._slot.index, inputs | (self._start if first else {}))
         program = "first" if first else "next"
         with self._scheduler.turn(Turn(self._slot, program, job)) as batch:

@@ -39,7 +39,7 @@ class TokenDecoder:
         self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
     ) -> None:
         self.manifest, self.turn = backend.manifest, scheduler.turn
-        assert self.manifest.decoding and self.manifest.codec
+        assert self.manifest.decoding
         self.decoding, self.hop = self.manifest.decoding, self.manifest.codec.hop
         self._slot = scheduler.take_slot()
         self.workspace, self._start = self._slot.workspace, start | {"top_k": np.array([top_k])}
