@@ -18,7 +18,13 @@ from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
-STARTER_LIKE = {"codec": "envelope", "voice_vector": True, "selm": CONVOLVING, "arlm": CONVOLVING}
+STARTER_LIKE = {
+    "codec": "envelope",
+    "voice_vector": True,
+    "reference_heads": 2,
+    "selm": CONVOLVING,
+    "arlm": CONVOLVING,
+}
 
 
 @given(
@@ -95,7 +101,7 @@ def test_padding_of_a_reference_is_masked():
     model = tiny_model(**STARTER_LIKE)
     features = torch.randn(1, 94, 128, generator=torch.Generator().manual_seed(0))
     padded, bare = (model.enroll(x, torch.tensor([60])) for x in (features, features[:, -60:]))
-    torch.testing.assert_close(padded.voice, bare.voice)
+    torch.testing.assert_close(padded.speaker["voice"], bare.speaker["voice"])
     for stack in ("selm", "arlm"):
         found, expected = (getattr(x, stack).layers[-1][1][:, :, -61:] for x in (padded, bare))
         torch.testing.assert_close(found, expected)

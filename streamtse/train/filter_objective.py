@@ -22,7 +22,7 @@ class FilterObjective(Objective):
     """Recovers the target's waveform, while a speaker classifier teaches the voice vector."""
 
     WEIGHTS: ClassVar = WAVEFORM_WEIGHTS | {"filter": 10.0, "tokens": 0.5, "speaker": 1.0}
-    criterion = "distortion"
+    criterion, capturable = "distortion", True
 
     def __init__(self, model: StarTSE, weights: Mapping[str, float], speakers: int) -> None:
         super().__init__(model, weights)
@@ -47,7 +47,7 @@ class FilterObjective(Objective):
             self.classes.fit(corpus, self._embed, self.model.config.reference_frames)
 
     def _embed(self, reference: Tensor, frames: Tensor) -> Tensor:
-        return self.model.enroll(self.model.log_mel(reference), frames).voice
+        return self.model.enroll(self.model.log_mel(reference), frames).speaker["voice"]
 
     def terms(self, batch: Batch, chunking: Chunking) -> Terms:
         model = self.model
@@ -73,8 +73,8 @@ class FilterObjective(Objective):
                 "filter": _ratio_mask_loss(filter_logits, spectrum, target_spectrum),
                 "tokens": F.cross_entropy(logits.flatten(0, 2), true_tokens.flatten()),
             }
-            if enrolment.voice is not None and self.training:  # held-out speakers have no class
-                terms["speaker"] = self.classes(enrolment.voice, batch.identity)
+            if enrolment.speaker and self.training:  # held-out speakers have no class
+                terms["speaker"] = self.classes(enrolment.speaker["voice"], batch.identity)
         return terms
 
 

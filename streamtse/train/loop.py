@@ -22,6 +22,7 @@ from streamtse.model.batch import Batch, Terms
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.runtime.backends.base import Array
 from streamtse.train.batches import step_seed, training_batches
+from streamtse.train.capture import CapturedGradients
 from streamtse.train.channels import Surroundings
 from streamtse.train.corpus import Corpus, find_recordings, fingerprint, read_tapes, write_tapes
 from streamtse.train.mixing import Mixer, tape_needed
@@ -79,6 +80,11 @@ class Trainer:
             self._objective.begin(training, fitting, from_scratch=not recipe.has_trained_codec)
         self._replica, self._optimiser = accelerator.prepare(self._objective, optimiser)
         self._batches = training_batches(self._mixer, recipe, self._progress.step, accelerator)
+        self._gradients: Callable[[Batch, Chunking], Terms] = self._eager_gradients
+        # Graphs would leave out the hooks of several processes, and FP16's loss scaling.
+        plain = accelerator.num_processes == 1 and not accelerator.scaler
+        if accelerator.device.type == "cuda" and plain and self._objective.capturable:
+            self._gradients = CapturedGradients(self._replica, list(self._objective.parameters()))
 
     def run(self) -> None:
         """Train to the recipe's length, saving along the way."""
@@ -140,15 +146,18 @@ class Trainer:
     def _learn(self) -> Terms:
         recipe, accelerator, step = self._recipe, self._accelerator, self._progress.step
         torch.manual_seed(step_seed(recipe, step, accelerator.process_index))
-        batch = next(self._batches).to(accelerator.device)
-        loss, terms = self._replica(batch, self._chunking(step))
-        accelerator.backward(loss)
+        terms = self._gradients(next(self._batches), self._chunking(step))
         accelerator.clip_grad_norm_(self._objective.parameters(), MAX_GRADIENT_NORM)
         warmed = recipe.progress(step + 1, self._progress.seconds) / WARM_UP
         for group in self._optimiser.param_groups:
             group["lr"] = group["peak_rate"] * min(warmed, 1 - self._done)
         self._optimiser.step()
         self._optimiser.zero_grad()
+        return terms
+
+    def _eager_gradients(self, batch: Batch, chunking: Chunking) -> Terms:
+        loss, terms = self._replica(batch.to(self._accelerator.device), chunking)
+        self._accelerator.backward(loss)
         return terms
 
     def _save(self, terms: list[Terms]) -> str:

@@ -17,6 +17,8 @@ class Objective(nn.Module):
 
     WEIGHTS: ClassVar[dict[str, float]]  # of the terms that make up the loss
     criterion = "loss"  # the held-out term that picks the checkpoint
+    # Whether a step can be a CUDA graph: it never waits for the GPU, nor copies from the host.
+    capturable = False
 
     def __init__(self, model: Any, weights: Mapping[str, float]) -> None:
         super().__init__()

@@ -104,6 +104,7 @@ class Synthesis(nn.Module):
 class Features(nn.Module):
     """Computes log-mel features, normalised by the signal's recent peak."""
 
+    window: Tensor
     fourier: Tensor
     filters: Tensor
 
@@ -113,6 +114,7 @@ class Features(nn.Module):
         # The Fourier transform is a matrix product, because TensorRT has no DFT operator.
         basis = torch.fft.rfft(torch.diag(hann()))
         fourier = torch.cat([basis.real, basis.imag], 1).float()
+        self.register_buffer("window", hann().float(), persistent=False)
         self.register_buffer("fourier", fourier, persistent=False)
         self.register_buffer("filters", mel_filters(), persistent=False)
 
@@ -124,7 +126,7 @@ class Features(nn.Module):
         hops = samples.unflatten(1, (-1, MEL_HOP))
         frames = torch.cat([hops[:, :-1], hops[:, 1:]], 2)
         if self.training:  # the matrix product would take a tenth of the starter's training step
-            bins = torch.fft.rfft(frames * hann().to(frames))
+            bins = torch.fft.rfft(frames * self.window)
             return torch.cat([bins.real, bins.imag], 2)
         return frames @ self.fourier
 

@@ -33,6 +33,7 @@ class ModelConfig(Config):
     # Table II of the paper: what follows the reference in the ARLM's sequence.
     arlm_input: ArlmInput = "interleaved"
     voice_vector: bool = False
+    reference_heads: int = 0  # of the attention to the reference that the voice vector may add
     mel_centre_db: float = 0.0
     mel_unit_db: float = 1.0
     top_k: int = 25
@@ -51,6 +52,9 @@ class ModelConfig(Config):
                 raise SettingError(f"unknown {name} {getattr(self, name)!r}")
         if not 1 <= self.top_k <= self.codebook_size:
             raise SettingError("top_k must be from 1 to codebook_size")
+        heads = self.reference_heads
+        if heads and (heads < 0 or self.dimension % heads or not self.voice_vector):
+            raise SettingError("reference_heads must divide dimension, and needs voice_vector")
         if self.arlm_input != "interleaved" and not self.generative:
             raise SettingError("only a generative codec leaves a choice of arlm_input")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from streamtse.chunking import MEL_HOP, Chunking, Offline
 from streamtse.model.base import Expected
@@ -17,6 +17,7 @@ from streamtse.model.layers.markers import marked
 from streamtse.model.layers.stack import LAST, Memory, Stack, sinusoids
 from streamtse.model.startse.config import ModelConfig
 from streamtse.model.startse.parts import Network
+from streamtse.model.startse.speaker import VoiceVector
 
 # A SELM block opens with the previous chunk's last frame, which the first chunk lacks.
 SELM_PADDING = 1
@@ -27,7 +28,7 @@ class Enrolment(NamedTuple):
 
     selm: Prefix
     arlm: Prefix
-    voice: Tensor | None  # the pooled voice vector, [slots, dimension]
+    speaker: dict[str, Tensor]  # the state of `VoiceVector`, or empty if the model has none
 
 
 class Outputs(NamedTuple):
@@ -39,34 +40,13 @@ class Outputs(NamedTuple):
     latents: Tensor
 
 
-class VoiceVector(nn.Module):
-    """Pools the reference into one vector, which scales and shifts the mixture's frames."""
-
-    def __init__(self, dimension: int) -> None:
-        super().__init__()
-        self.frame = nn.Linear(dimension, dimension)
-        self.weight = nn.Linear(dimension, 1)
-        self.output = nn.Linear(dimension, dimension)
-        self.norm = nn.LayerNorm(dimension)
-        self.scale_shift = nn.Linear(dimension, 2 * dimension)
-
-    def pool(self, encoded: Tensor, present: Tensor) -> Tensor:
-        """Pool frames [slots, frames, dimension], where `present`, into [slots, dimension]."""
-        weights = torch.where(present[:, :, None], self.weight(encoded), -1e4).softmax(1)
-        return self.norm(self.output((F.silu(self.frame(encoded)) * weights).sum(1)))
-
-    def forward(self, encoded: Tensor, voice: Tensor) -> Tensor:
-        """Scale and shift frames [slots, frames, dimension] by a voice [slots, dimension]."""
-        scale, shift = self.scale_shift(voice)[:, None].chunk(2, 2)
-        return encoded * (1 + scale) + shift
-
-
 class StarTSE(Network):
     """The streaming model. Each chunk attends to the reference and to recent chunks."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.voice_vector = VoiceVector(config.dimension) if config.voice_vector else None
+        sizes = config.dimension, config.reference_heads
+        self.voice_vector = VoiceVector(*sizes) if config.voice_vector else None
 
     def layouts(self, chunking: Chunking) -> dict[str, Layout]:
         """For each stack, how many positions a chunk takes and which of them attend to which."""
@@ -87,7 +67,7 @@ class StarTSE(Network):
         padding = (count - frames)[:, None]
         encoded = self.encoder(features, WholeSequence(Layout(count), features, padding=padding))
         present = torch.arange(count, device=frames.device) >= padding
-        voice = self.voice_vector.pool(encoded, present) if self.voice_vector else None
+        speaker = self.voice_vector.enroll(encoded, present) if self.voice_vector else {}
 
         kept = encoded[:, -self.config.prefix_frames :]
         x = marked(kept, self.separator)
@@ -105,13 +85,13 @@ class StarTSE(Network):
         return Enrolment(
             prefix(self.selm, x, causal=True),
             prefix(self.arlm, x * math.sqrt(dimension) + absolute, causal=False),
-            voice,
+            speaker,
         )
 
-    def encode(self, features: Tensor, voice: Tensor | None, memory: Memory) -> Tensor:
+    def encode(self, features: Tensor, speaker: Mapping[str, Tensor], memory: Memory) -> Tensor:
         """Encode log-mel frames [slots, frames, MEL_BANDS] as [slots, frames, dimension]."""
         encoded = self.encoder(features, memory)
-        return self.voice_vector(encoded, voice) if self.voice_vector else encoded
+        return self.voice_vector(encoded, speaker) if self.voice_vector else encoded
 
     def selm_prompt(self, last_tokens: Tensor, context: Tensor) -> Tensor:
         """Build SELM's prefill for a chunk: the last tokens, the encoded chunk and a marker."""
@@ -130,7 +110,7 @@ class StarTSE(Network):
     def context(self, features: Tensor, enrolment: Enrolment, chunking: Chunking) -> Tensor:
         """Encode a whole mixture's log-mel frames, masked as a stream would see them."""
         memory = WholeSequence(self.layouts(chunking)["encoder"], features)
-        return self.encode(features, enrolment.voice, memory)
+        return self.encode(features, enrolment.speaker, memory)
 
     def logits(
         self, context: Tensor, tokens: Tensor, enrolment: Enrolment, chunking: Chunking

@@ -70,9 +70,9 @@ class StarSteps(Steps):
     def enroll(self, state: State) -> Tensors:
         """Turn a reference into a stream's first state. For a KV cache, that is its prefix."""
         features = self.model.log_mel(state["reference"])
-        selm, arlm, voice = self.model.enroll(features, state["reference_frames"])
+        selm, arlm, speaker = self.model.enroll(features, state["reference_frames"])
         start = self.selm_ring.pack(selm.layers) | self.arlm_ring.pack(arlm.layers)
-        return start | {"prefix_length": selm.length} | ({} if voice is None else {"voice": voice})
+        return start | {"prefix_length": selm.length} | speaker
 
     def encoder(self, state: State) -> Tensors:
         """Encode a chunk's samples as `context`, and keep what the codec needs of them."""
@@ -81,9 +81,8 @@ class StarSteps(Steps):
         features, levels = self.model.features(spectrum, state["level"])
         memory = RingPass(self.encoder_ring, state, self.chunking.mel_frames)
         conditioning = self.model.codec.conditioning
-        voice = state["voice"] if self.model.voice_vector else None
         return {
-            "context": self.model.encode(features, voice, memory),
+            "context": self.model.encode(features, state, memory),
             conditioning: {"mixture": mixture, "spectrum": spectrum}[conditioning],
             **if_active(state, "last_hop", mixture[:, -MEL_HOP:]),
             **if_active(state, "level", levels[:, -1:]),
