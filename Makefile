@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # The release that the tests run with. Exports are tested up to 2.14.1.
 TORCH ?= torch==2.13.0
+# Without cached bytecode, each process that a test starts would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
 

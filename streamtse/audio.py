@@ -83,6 +83,7 @@ class AudioFile:
                 yield piece
 
     def whole(self, check: Callable[[float], None] = lambda _: None) -> Samples:
+        """Return the whole recording as mono samples. `check` is given the seconds read so far."""
         return np.concatenate([NOTHING, *self.pieces(check)])
 
     def _mono(self) -> Iterator[Samples]:
@@ -105,10 +106,12 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def audio_files(folder: Path) -> list[Path]:
+    """List the recordings under a folder, judged by their suffixes."""
     return [path for path in visible_files(folder) if path.suffix.lower() in RECORDINGS]
 
 
 def read_model_rate(path: Path, check: Callable[[float], None] = lambda _: None) -> Samples:
+    """Read a recording as 16 kHz mono samples. `check` is given the seconds read so far."""
     with AudioFile(path) as file:
         samples, rate = file.whole(check), file.samplerate
     return samples if rate == SAMPLE_RATE else soxr.resample(samples, rate, SAMPLE_RATE)

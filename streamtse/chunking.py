@@ -44,10 +44,12 @@ class Chunking:
 
     @property
     def samples(self) -> int:
+        """The 16 kHz samples in one chunk."""
         return self.chunk_ms * SAMPLE_RATE // 1000
 
     @property
     def mel_frames(self) -> int:
+        """The mel frames in one chunk."""
         return self.samples // MEL_HOP
 
     @property
@@ -57,6 +59,7 @@ class Chunking:
 
     @property
     def context_samples(self) -> int:
+        """The samples in the whole chunks that fit in the context."""
         return self.blocks * self.samples
 
 
@@ -77,14 +80,17 @@ class Offline:
 
     @property
     def context_samples(self) -> int:
+        """The samples in the context, in whole frames."""
         return _on_grid(self.context_seconds * SAMPLE_RATE)
 
     @property
     def segment_samples(self) -> int:
+        """The samples in a full segment."""
         return min(self.context_samples, _on_grid(SEGMENT_SECONDS * SAMPLE_RATE))
 
     @property
     def overlap_samples(self) -> int:
+        """The samples that one segment shares with the next."""
         return _on_grid(min(OVERLAP_SECONDS * SAMPLE_RATE, self.segment_samples / 4))
 
 

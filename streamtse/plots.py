@@ -10,12 +10,14 @@ from streamtse.io.files import staged
 
 
 def check_picture(path: Path) -> None:
+    """Refuse a path whose suffix is not a format that can be drawn."""
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise SettingError(f"Cannot draw {path}. Name a .png, .svg or .pdf file.")
 
 
 @contextmanager
 def saved_figure(path: Path, width: float, height: float) -> Iterator[Any]:
+    """Yield a Matplotlib figure of this size in inches, and then save it to `path`."""
     from matplotlib.figure import Figure
 
     check_picture(path)

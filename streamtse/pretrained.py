@@ -12,6 +12,7 @@ CAUSE_LENGTH = 160
 
 
 def pretrained(kind: str, name: str) -> Any:
+    """Load `name` as the `transformers` class `kind`. Raise if any of its weights are missing."""
     import torch
     import transformers
 
@@ -27,6 +28,7 @@ def pretrained(kind: str, name: str) -> Any:
 
 @contextmanager
 def loading(what: str, extra: str) -> Iterator[None]:
+    """Turn any failure to load `what` into an error of ours that names a cure."""
     try:
         yield
     except Exception as error:  # from a hub's client, or from any library under the model

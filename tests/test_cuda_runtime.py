@@ -110,7 +110,8 @@ def test_the_simulator_refuses_misuse(simulated, misuse, status):
     resources.close()
 
 
-def test_onnx_runtimes_cuda_provider_matches_pytorch(volta, simulated_onnx_gpu):
+def test_opset_20_graphs_bound_to_simulated_device_buffers_match_pytorch(volta, simulated_onnx_gpu):
+    """The CPU provider does the arithmetic here. test_gpu.py runs the real CUDA provider."""
     assert max(worst_errors(volta, "cuda").values()) <= 1e-2
 
 

@@ -127,12 +127,17 @@ def test_nan_in_one_slot_does_not_reach_its_batch(four):
 def test_ten_thousand_streams_closed_or_abandoned_leave_memory_flat(bundle):
     folder = bundle("tiny-random", 160, "fp32", "--context", 0.32, *FOUR)
     extractor, held = Extractor(folder, threads=1, max_streams=2), []
-    gc.disable()  # a place must come back at once, not at some later collection
+    expected = extractor.open(VOICE).push(MIXTURE[:CHUNK])
+    assert expected.any()
+    gc.disable()  # a slot must come back at once, not at some later collection
     tracemalloc.start()
     try:
         for count in range(10_000):
             stream = extractor.open(VOICE)
-            stream.push(MIXTURE[: CHUNK if count % 100 == 0 else 9])
+            if count % 100 == 0:
+                np.testing.assert_array_equal(stream.push(MIXTURE[:CHUNK]), expected)
+            else:
+                assert not len(stream.push(MIXTURE[:9]))
             if count % 2:
                 stream.close()
             if count % 1_000 == 999:
@@ -173,7 +178,7 @@ streamtse.runtime.backends.onnx_cpu.backend.MIN_THREADED_BYTES = 0
 noise = numpy.random.default_rng(0).normal(0, 0.1, 32000) * numpy.hanning(32000)
 extractor = streamtse.Extractor(sys.argv[1], threads=2)
 stream = extractor.open(extractor.enroll(noise))
-stream.push(noise)
+assert stream.push(noise).any()
 time.sleep(0.2)
 began = time.process_time()
 time.sleep(1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from streamtse.bench.timing import OFFLINE_MS, observe_one_chunk
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.calibration.audit import quantisable_layers
+from streamtse.model.cache.layout import AttentionMask
 from streamtse.model.cache.ring import CachedAttention
 from streamtse.model.families import steps_for
 from streamtse.runtime.backends.base import Workspace
@@ -76,10 +77,9 @@ def _count_runs(model: Any, manifest: Manifest) -> list[_GraphRun]:
         counts.update(values_read=weights, macs=weights * x.numel() // channels)
 
     def count_attention(_: nn.Module, inputs: Any, output: Tensor) -> None:
-        window, width = inputs[2], output.shape[1] * output.shape[3]
-        visible = (
-            torch.ones_like(window.distance).bool() if window.mask is None else window.mask == 0
-        )
+        mask: AttentionMask = inputs[2]
+        width = output.shape[1] * output.shape[3]
+        visible = (torch.zeros_like(mask.distance) if mask.additive is None else mask.additive) == 0
         # A visible position has three vectors: a key, a value and a position table entry.
         counts.update(
             values_read=3 * width * int(visible.any(2).sum()), macs=3 * width * int(visible.sum())

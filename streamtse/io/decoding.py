@@ -105,6 +105,7 @@ class Decoder:
             self._codec.layout = stream.codec_context.layout
 
     def close(self) -> None:
+        """Close the recording."""
         self._container.close()
 
     @property

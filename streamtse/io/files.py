@@ -135,11 +135,13 @@ def check_outputs(outputs: Iterable[Name], inputs: Iterable[Name]) -> None:
 
 
 def save_json(values: object, path: Path | None) -> None:
+    """Write `values` to `path` in one atomic step. With no path, do nothing."""
     if path:
         with staged(path) as draft:
             draft.write_text(json.dumps(values, indent=2) + "\n")
 
 
 def sha256(path: Path) -> str:
+    """Return a file's SHA-256 in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

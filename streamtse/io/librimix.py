@@ -10,15 +10,19 @@ COLUMNS = ("mixture_id", "source_1_path", "source_2_path")
 
 
 class Source(NamedTuple):
+    """One of the two utterances in a mixture."""
+
     path: Path
     utterance: str  # SPEAKER-CHAPTER-NUMBER
 
     @property
     def speaker(self) -> str:
+        """The speaker's LibriSpeech ID."""
         return self.utterance.partition("-")[0]
 
 
 def sources(path: Path, row: Row) -> tuple[Source, Source]:
+    """Return the two utterances that a row of the list at `path` names."""
     line, cells = row
     require_whole(cells)
     utterances = cells["mixture_id"].split("_")

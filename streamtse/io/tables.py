@@ -17,6 +17,7 @@ Row = tuple[int, dict[str, str]]  # a line's number, and its cells by column
 
 
 def read_lines(path: Path) -> list[str]:
+    """Return a text file's lines, in whichever of the common encodings it has."""
     if path.stat().st_size > MAX_BYTES:
         raise SettingError(f"{path} is over {MAX_BYTES // 10**6} MB. Split it into shorter lists.")
     from charset_normalizer import from_bytes
@@ -66,6 +67,7 @@ def read_table(
 
 
 def require_whole(cells: dict[str, str]) -> None:
+    """Refuse a row that had more cells than the header."""
     if SURPLUS in cells:
         raise SettingError(cells[SURPLUS])
 

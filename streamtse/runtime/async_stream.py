@@ -27,6 +27,7 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
 
     @property
     def stream(self) -> Stream[Flushed]:
+        """The underlying stream, which has the controls and measures."""
         return self._stream
 
     @overload
@@ -39,6 +40,7 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
     async def push(self, packet: Audio) -> Output: ...
 
     async def push(self, packet: Audio) -> Output:
+        """Take a packet, and return the output that is ready, which may be empty."""
         async with self._in_order:
             stream = self.stream
             samples = stream._admit(packet)
@@ -47,10 +49,12 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
             return stream._run(samples)
 
     async def flush(self) -> Flushed:
+        """Return the rest of the output, and end the stream."""
         async with self._in_order:
             return await self._in_thread(self.stream.flush)
 
     def close(self) -> None:
+        """End the stream, and drop the rest of the output."""
         self.stream.close()
 
     async def __aenter__(self) -> Self:

@@ -84,6 +84,7 @@ class Extractor(CheckedAttributes):
 
     @property
     def backend(self) -> Backend:
+        """The backend that runs the bundle's graphs. It also holds the manifest."""
         return self._backend
 
     @property
@@ -98,10 +99,12 @@ class Extractor(CheckedAttributes):
 
     @property
     def max_streams(self) -> int:
+        """The most streams that may be open at once."""
         return self._scheduler.max_streams
 
     @property
     def open_streams(self) -> int:
+        """The number of streams that are open now."""
         return self._scheduler.open_streams
 
     def enroll(
@@ -146,6 +149,7 @@ class Extractor(CheckedAttributes):
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
     ) -> "AsyncStream[Flushed]":
+        """Open a stream for asyncio, with the same options as `open`."""
         import asyncio
 
         from streamtse.runtime.async_stream import AsyncStream
@@ -198,6 +202,7 @@ class Extractor(CheckedAttributes):
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
     ) -> Output:
+        """Return the target's voice from a whole recording, in the recording's own form."""
         most, rest = self.extract_pieces(
             [mixture], voice, sample_rate=sample_rate, seed=seed, top_k=top_k, **options
         )
@@ -247,6 +252,7 @@ class Extractor(CheckedAttributes):
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
     ) -> Iterator[Output]:
+        """Yield the target's voice from a recording that comes in parts, in bounded memory."""
         begin: Callable[..., Stream] = self.open if self.chunk_ms else self._open_offline
         with begin(voice, sample_rate, seed, top_k, **options) as stream:
             yield from map(stream.push, pieces)

@@ -8,6 +8,8 @@ from weakref import WeakSet
 
 
 class ForkAware(Protocol):
+    """An object that repairs itself in a forked child."""
+
     def _after_fork(self) -> None:
         """Replace whatever depends on the parent's threads. No other thread is running yet."""
 
@@ -41,6 +43,7 @@ class ThreadPool(Executor):
         repair_after_fork(self)
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Run a function on one of this process's own threads."""
         return self._pool.submit(function, *args, **kwargs)
 
     def _after_fork(self) -> None:

@@ -59,6 +59,8 @@ class EngineBuild:
 
 @dataclass(frozen=True)
 class Manifest:
+    """Describes a bundle: its model, its buffers and graphs, and the order that they run in."""
+
     model: str
     weights_sha256: str
     config: dict[str, Any]  # the model's own config, whose fields depend on its family
@@ -95,6 +97,7 @@ class Manifest:
 
     @property
     def chunking(self) -> Chunking:
+        """A live bundle's chunk and context. Raises for an offline bundle."""
         if self.chunk_ms is None:
             raise SettingError(
                 "An offline bundle reads seconds ahead, so it cannot stream. Use `extract`, or "
@@ -104,20 +107,24 @@ class Manifest:
 
     @property
     def offline(self) -> Offline:
+        """An offline bundle's segments. Raises for a live bundle."""
         if self.chunk_ms is not None:
             raise SettingError("This needs an offline bundle. Run `export-engines --offline`.")
         return Offline(self.context_seconds)
 
     @property
     def cut(self) -> Chunking | Offline:
+        """How audio is cut up: into chunks if live, or into segments if offline."""
         return self.chunking if self.chunk_ms else self.offline
 
     @property
     def reference_samples(self) -> int:
+        """The length that a reference is padded or trimmed to."""
         return frames_covering(round(self.config["reference_seconds"] * SAMPLE_RATE)) * MEL_HOP
 
     @property
     def stream_graphs(self) -> list[str]:
+        """The graphs that a stream runs after enrolment."""
         programs = (graphs for name, graphs in self.programs.items() if name != "enroll")
         return list(dict.fromkeys(graph for graphs in programs for graph in graphs))
 
@@ -149,6 +156,7 @@ class Manifest:
 
 
 def check_max_streams(count: int | None) -> int | None:
+    """Return a limit on streams unchanged. Refuse one that is out of range."""
     if count is not None and count not in range(1, MOST_STREAMS + 1):
         raise SettingError(f"max_streams is {count!r}. Choose 1 to {MOST_STREAMS}.")
     return count
@@ -177,6 +185,7 @@ def check_replaceable(folder: Path) -> None:
 
 
 def rebuild_command(folder: Path) -> str:
+    """Return the command that builds a bundle's engines again, for an error message."""
     return f"`streamtse build-engines {shlex.quote(str(folder))}`"
 
 

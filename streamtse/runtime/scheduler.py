@@ -27,6 +27,8 @@ class Slot:
 
 @dataclass(eq=False)
 class Turn:
+    """One caller's request to run the model."""
+
     slot: Slot | None = None  # None for work that cannot be batched
     program: str = ""
     job: Any = None  # what the batch's leader needs, to run this turn for its owner
@@ -35,6 +37,8 @@ class Turn:
 
 
 class Scheduler:
+    """Hands out slots and turns, and gathers the chunks that are waiting into batches."""
+
     def __init__(self, backend: Backend, max_streams: int) -> None:
         self.max_streams, self._backend = max_streams, backend
         self._capabilities = capabilities_of(backend)
@@ -53,9 +57,11 @@ class Scheduler:
 
     @property
     def open_streams(self) -> int:
+        """The number of slots in use."""
         return self.max_streams - len(self._free)
 
     def check_room(self) -> None:
+        """Raise `CapacityError` if no slot is free."""
         if not self._free:
             raise CapacityError(
                 f"All {self.max_streams} streams are in use. Close one, or raise max_streams."

@@ -25,16 +25,21 @@ class Cutter(Protocol):
 
     activities: list[float]
 
-    def completes_chunk(self, samples: int) -> bool: ...
+    def completes_chunk(self, samples: int) -> bool:
+        """Return whether feeding this many more samples would run the model."""
 
-    def feed(self, samples: Samples) -> Samples: ...
+    def feed(self, samples: Samples) -> Samples:
+        """Take 16 kHz samples, and return the output that is ready."""
 
-    def finish(self) -> Samples: ...
+    def finish(self) -> Samples:
+        """Return the rest of the output."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what the stream holds, and drop the rest of the output."""
 
 
 def check_attenuation(decibels: float) -> float:
+    """Return a limit on attenuation as a float. Refuse one that is negative or not a number."""
     if not (isinstance(decibels, Real) and float(decibels) >= 0):
         raise SettingError(f"max_attenuation_db is {decibels!r}. Give 0 or more, or math.inf.")
     return float(decibels)
@@ -71,6 +76,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):
 
     @property
     def sample_rate(self) -> int:
+        """The rate of both the input and the output, in hertz."""
         return self._sample_rate
 
     @property
@@ -103,6 +109,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):
 
     @property
     def max_attenuation_db(self) -> float:
+        """The most that any sound is turned down by. It may be set while the stream runs."""
         return self._max_attenuation_db
 
     @max_attenuation_db.setter

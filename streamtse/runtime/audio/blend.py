@@ -19,6 +19,7 @@ class Blend:
         self._share: float | None = None
 
     def remember(self, samples: Samples) -> None:
+        """Keep input samples until the output that matches them is ready."""
         if len(samples):
             self._dry.append(samples.copy())  # the caller may reuse its buffer
             self.owed += len(samples)

@@ -83,6 +83,7 @@ class Packets:
             yield self.read(whole[start : start + step])
 
     def write(self, samples: Samples) -> Any:
+        """Convert mono floats to the form of the last packet. Integers saturate."""
         if self._dtype.kind == "i" and len(samples):
             samples = np.rint(samples * FULL_SCALE).clip(-FULL_SCALE, FULL_SCALE - 1)
         output = samples.astype(self._dtype, copy=False)

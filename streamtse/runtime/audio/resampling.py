@@ -11,6 +11,8 @@ PROBE_SECONDS, PROBES_PER_SECOND = 2, 1_000
 
 
 class Resampler:
+    """Resamples a mono stream packet by packet. `last=True` also returns what it held back."""
+
     def __init__(self, from_rate: int, to_rate: int) -> None:
         self._stream = soxr.ResampleStream(from_rate, to_rate, 1) if from_rate != to_rate else None
 

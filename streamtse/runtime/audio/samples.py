@@ -15,6 +15,7 @@ MAX_AMPLITUDE = 1e6
 
 
 def as_samples(array: NDArray[np.floating]) -> Samples:
+    """Return floats as contiguous FP32. Refuse NaN, infinity and huge values."""
     if not float(np.abs(array).max(initial=0)) <= MAX_AMPLITUDE:
         raise AudioError(
             f"The audio holds NaN, infinity or values beyond {MAX_AMPLITUDE:g}. "
@@ -24,6 +25,7 @@ def as_samples(array: NDArray[np.floating]) -> Samples:
 
 
 def finite(output: Samples | None) -> Samples:
+    """Return a model's output. Raise if it was lost, or holds NaN or infinity."""
     if output is None or not np.isfinite(output).all():
         raise NotFiniteError(
             "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
@@ -32,6 +34,7 @@ def finite(output: Samples | None) -> Samples:
 
 
 def check_rate(sample_rate: int) -> None:
+    """Refuse a sample rate that is not a whole number in the supported range."""
     if not (isinstance(sample_rate, Integral) and MIN_RATE <= sample_rate <= MAX_RATE):
         raise AudioError(
             f"The sample rate is {sample_rate!r}. Give a whole number of hertz from {MIN_RATE} "

@@ -11,6 +11,8 @@ ALIGNMENT = 256
 
 
 class Arena:
+    """Each buffer's aligned byte offset in one block of memory, and that block's size."""
+
     def __init__(self, buffers: dict[str, TensorSpec]) -> None:
         self.buffers, self.size = buffers, 0
         self.offsets: dict[str, int] = {}

@@ -105,8 +105,10 @@ class BackendEntry:
 
 
 def on_the_cpu(threads: int) -> str:
+    """Return the part of a backend's description that gives its threads."""
     return f"on the CPU, {threads} thread{'s' * (threads > 1)}"
 
 
 def corner(shape: Sequence[int], slot: int = 0) -> tuple[slice, ...]:
+    """Return the index of a slot's leading corner, for values of `shape` [1, ...]."""
     return slice(slot, slot + 1), *map(slice, shape[1:])

@@ -18,6 +18,7 @@ class ObservedBackend(BackendBase):
         self.observer, self._backend = observer, backend
 
     def workspace(self, graphs: list[str]) -> Workspace:
+        """Return a workspace that hands each run of a graph to the observer."""
         return _ObservedWorkspace(self._backend.workspace(graphs), self)
 
 

@@ -16,11 +16,15 @@ logger = logging.getLogger("streamtse")
 
 
 class Loop(Protocol):
+    """Runs a live model on one stream's chunks."""
+
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """A chunk's output, or None if it was lost. `first` starts afresh from the voice."""
 
 
 class Chunker:
+    """Cuts one stream's samples into chunks, and runs a loop on each."""
+
     def __init__(self, loop: Loop, manifest: Manifest) -> None:
         self.activities: list[float] = []  # of the chunks since this was last emptied
         self._loop: Loop | None = loop
@@ -32,9 +36,11 @@ class Chunker:
         self._remove_offset = OffsetRemover()
 
     def completes_chunk(self, samples: int) -> bool:
+        """Return whether feeding this many more samples would fill a chunk."""
         return self._filled + samples >= len(self._chunk)
 
     def feed(self, samples: Samples) -> Samples:
+        """Take 16 kHz samples, and return the output of each chunk that they fill."""
         self._owed += len(samples)
         pieces = [NOTHING]
         while len(samples):
@@ -47,6 +53,7 @@ class Chunker:
         return np.concatenate(pieces) if pieces[1:] else NOTHING
 
     def finish(self) -> Samples:
+        """Pad the input with silence until all of the output has come out."""
         pieces = [NOTHING]
         while self._owed > 0:
             self._chunk[self._filled :] = 0

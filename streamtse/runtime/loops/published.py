@@ -47,6 +47,7 @@ def as_published(
 
 
 def check_published_length(backend: Backend, name: str, seconds: float) -> None:
+    """Refuse audio too long for one pass, or a model that has no published procedure."""
     if not (decoding := backend.manifest.decoding) or decoding.end_token is None:
         raise SettingError("Only LauraTSE has a published procedure. Leave out --as-published.")
     if seconds > backend.manifest.offline.context_samples / SAMPLE_RATE:

@@ -11,6 +11,8 @@ SEAM_SAMPLES = 1_280
 
 
 class Segmenter:
+    """Runs an offline model on one recording, a segment at a time."""
+
     def __init__(self, decoder: TokenDecoder) -> None:
         self._decoder, self._tokens = decoder, NO_TOKENS
         self.activities: list[float] = []
@@ -20,12 +22,15 @@ class Segmenter:
         self._shared = NOTHING  # what the last segment made of the overlap
 
     def close(self) -> None:
+        """Drop the samples that are waiting."""
         self._waiting.clear()
 
     def completes_chunk(self, samples: int) -> bool:
+        """Return whether feeding this many more samples would run a segment."""
         return self._count + samples > self._offline.segment_samples
 
     def feed(self, samples: Samples) -> Samples:
+        """Take 16 kHz samples, and return the output that no later segment will overlap."""
         length, overlap = self._offline.segment_samples, self._offline.overlap_samples
         self._waiting.append(samples.copy())
         self._count += len(samples)
@@ -39,6 +44,7 @@ class Segmenter:
         return np.concatenate(pieces)
 
     def finish(self) -> Samples:
+        """Run the last segment, and return its output."""
         return self._segment(np.concatenate(self._waiting)) if self._count else NOTHING
 
     def _segment(self, samples: Samples) -> Samples:

@@ -8,10 +8,13 @@ from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 
 
 class WindowLoop:
+    """One live stream's window of recent audio, and the tokens generated for it."""
+
     def __init__(self, decoder: TokenDecoder) -> None:
         self._decoder, self._window, self._tokens = decoder, NOTHING, NO_TOKENS
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
+        """Return a chunk's output. `first` starts afresh from the voice."""
         decoder, manifest, workspace = (
             self._decoder,
             self._decoder.manifest,

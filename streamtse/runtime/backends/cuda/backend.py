@@ -21,6 +21,8 @@ MAX_IDLE_WORKSPACES = 4
 
 
 class CudaBackend(BackendBase):
+    """A runner for each of a bundle's graphs on one GPU, and a pool of idle workspaces."""
+
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
         self.manifest, self.device = manifest, device
         self._lock = threading.Lock()

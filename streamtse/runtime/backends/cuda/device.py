@@ -56,6 +56,7 @@ class Device:
 
     @classmethod
     def check_process(cls) -> None:
+        """Raise if this process was forked after CUDA started."""
         if cls.inherited():
             raise BackendError(
                 "CUDA cannot be used in a process that was forked after it started. Make the "
@@ -63,6 +64,7 @@ class Device:
             )
 
     def call(self, function: str, *arguments: Any) -> Any:
+        """Call a driver function by name, and return its result. Raise if it fails."""
         self.check_process()
         status, *values = getattr(self.driver, function)(*arguments)
         if status != self.driver.CUresult.CUDA_SUCCESS:
@@ -92,6 +94,7 @@ class Resources:
             self.call("cuCtxPopCurrent")
 
     def close(self) -> None:
+        """Wait for the stream's work, and then free everything."""
         with self.current():
             self.wait()
             self._undo.close()
@@ -113,23 +116,29 @@ class Resources:
         return handle
 
     def allocate(self, size: int) -> int:
+        """Allocate `size` bytes on the device, and return their address."""
         return int(self._take("cuMemAlloc", "cuMemFree", max(size, 1)))
 
     def pinned(self, size: int) -> Array:
+        """Allocate `size` bytes of page-locked host memory, as an array."""
         address = self._take("cuMemHostAlloc", "cuMemFreeHost", max(size, 1), 0)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
     def function(self, cubin: bytes, name: str) -> Any:
+        """Load a cubin, and return its kernel `name`."""
         module = self._take("cuModuleLoadData", "cuModuleUnload", cubin)
         return self.call("cuModuleGetFunction", module, name.encode())
 
     def upload(self, address: int, values: Array) -> None:
+        """Enqueue a copy of `values` to the device."""
         self.call("cuMemcpyHtoDAsync", address, values.ctypes.data, values.nbytes, self.stream)
 
     def download(self, values: Array, address: int) -> None:
+        """Enqueue a copy from the device into `values`."""
         self.call("cuMemcpyDtoHAsync", values.ctypes.data, address, values.nbytes, self.stream)
 
     def wait(self) -> None:
+        """Wait until all enqueued work is done."""
         self.call("cuStreamSynchronize", self.stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:

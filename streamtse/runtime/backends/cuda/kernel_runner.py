@@ -15,6 +15,8 @@ WARP = 32
 
 
 class KernelRunner:
+    """Runs the decode step as a series of compiled kernels."""
+
     def __init__(self, folder: Path, step: KernelStep, shared: Resources) -> None:
         self._step = step
         self._functions = {

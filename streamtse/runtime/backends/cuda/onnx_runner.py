@@ -27,6 +27,7 @@ def has_cuda_provider() -> bool:
 def load_sessions(
     folder: Path, manifest: Manifest, shared: Resources
 ) -> tuple[str, dict[str, Runner]]:
+    """Load a bundle's graphs. Return the library's description, and each graph's runner."""
     if not has_cuda_provider():
         raise BackendError(
             "This bundle needs onnxruntime-gpu. Uninstall onnxruntime; then run: "
@@ -49,6 +50,8 @@ def load_sessions(
 
 
 class SessionRunner:
+    """Runs one graph as a session of ONNX Runtime's CUDA provider."""
+
     def __init__(self, session: Any, manifest: Manifest, graph: str) -> None:
         self._session, self._tensors = session, manifest.tensors_of(graph)
         self._inputs = manifest.graphs[graph].inputs

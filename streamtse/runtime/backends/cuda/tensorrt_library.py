@@ -12,6 +12,7 @@ EXTRAS = {STANDARD: "tensorrt", RTX: "gpu"}
 
 
 def import_tensorrt(module: str) -> Any:
+    """Import one of the TensorRT packages, or raise an error that says how to install it."""
     try:
         if module not in TENSORRT_MODULES:  # the name comes from a bundle
             raise ImportError(module)

@@ -14,6 +14,7 @@ from streamtse.runtime.manifest import EngineBuild, Manifest, rebuild_command
 def load_engines(
     folder: Path, manifest: Manifest, shared: Resources
 ) -> tuple[str, dict[str, Runner]]:
+    """Load a bundle's engines. Return the library's description, and each graph's runner."""
     built, cure = manifest.engines, f"Run {rebuild_command(folder)}."
     assert built is not None
     try:
@@ -39,6 +40,8 @@ def load_engines(
 
 
 class EngineRunner:
+    """Runs one graph as a TensorRT engine."""
+
     def __init__(
         self, trt: Any, built: EngineBuild, engine: Any, graph: str, inputs: list[str]
     ) -> None:

@@ -15,6 +15,8 @@ from streamtse.runtime.manifest import Manifest
 
 
 class Bound(NamedTuple):
+    """A graph that has been bound to one workspace's buffers, and is ready to launch."""
+
     launch: Callable[[int], None]  # enqueues the graph on the given stream
     capturable: Callable[[], bool]  # asked after a first launch
     updates_state: bool = False  # otherwise its `updates` are copied after it
@@ -25,10 +27,13 @@ class Bound(NamedTuple):
 class Runner(Protocol):
     """One loaded graph."""
 
-    def bind(self, addresses: dict[str, int], resources: Resources) -> Bound: ...
+    def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
+        """Bind the graph to buffers, given each one's address on the device."""
 
 
 class DeviceWorkspace:
+    """A `Workspace` whose buffers are in the GPU's memory."""
+
     def __init__(
         self, resources: Resources, manifest: Manifest, runners: Mapping[str, Runner]
     ) -> None:
@@ -71,6 +76,7 @@ class DeviceWorkspace:
 
     @property
     def captured(self) -> bool:
+        """Whether any program was captured as a CUDA graph."""
         return bool(self._replays)
 
     def _warm_up(self, program: tuple[str, ...]) -> None:
@@ -85,6 +91,7 @@ class DeviceWorkspace:
         self.run(program)
 
     def reset(self) -> None:
+        """Set every slot of every buffer to zero, ready for reuse."""
         for staged in self._staged.values():
             staged[...] = 0
         with self.resources.current():

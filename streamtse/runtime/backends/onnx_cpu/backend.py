@@ -25,6 +25,8 @@ MIN_THREADED_BYTES = 16_000_000
 
 
 class OnnxBackend(BackendBase):
+    """A bundle loaded on the CPU, with an ONNX Runtime session for each graph."""
+
     def __init__(self, folder: Path, manifest: Manifest, threads: int) -> None:
         self.manifest = manifest
         self._folder, self._loaded = folder.resolve(), _manifest_bytes(folder)

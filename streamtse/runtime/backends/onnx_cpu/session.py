@@ -15,6 +15,7 @@ from streamtse.runtime.forking import repair_after_fork
 def open_session(
     folder: Path, graph: str, options: ort.SessionOptions, provider: Any
 ) -> ort.InferenceSession:
+    """Load a bundle's graph on one provider, with no fall-back to another."""
     options.log_severity_level = 4  # failures arrive as exceptions
     try:
         return ort.InferenceSession(

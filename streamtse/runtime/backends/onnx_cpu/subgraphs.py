@@ -1,4 +1,4 @@
-"""Runs a graph that is cut into ONNX pieces and calls of the CPU's fused kernels."""
+"""Runs a graph that is cut into ONNX subgraphs and calls of the CPU's fused kernels."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +19,8 @@ def _ports(session: Session) -> list[list[str]]:
 
 
 class Pieces:
+    """The ONNX subgraphs and fused kernels of a bundle's partitioned graphs."""
+
     def __init__(
         self, folder: Path, fused: Fused, threads: int, load: Callable[[str], Session]
     ) -> None:
@@ -39,11 +41,12 @@ class Pieces:
         self._ports = {name: _ports(session) for name, session in self._sessions.items()}
 
     def decodes(self, graph: str) -> bool:
+        """Return whether the fused decode loop runs this graph."""
         last = self.graphs[graph][-1] if graph in self.graphs else None
         return isinstance(last, KernelCall) and last.kernel == "decode"
 
     def run(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array]) -> None:
-        """On one slot's buffers."""
+        """Run a graph's subgraphs and kernels in order, on one slot's buffers."""
         values = dict(buffers)
         for call in self.graphs[graph]:
             if isinstance(call, SubgraphCall):
@@ -56,15 +59,15 @@ class Pieces:
             buffers[spec.updates.get(name, name)][...] = values[name]
 
     def decode(self, graph: str, spec: GraphSpec, buffers: Mapping[str, Array], steps: int) -> None:
-        """On any number of slots' buffers."""
+        """Run `steps` decode steps in one call, on any number of slots' buffers."""
         locate, call = self.graphs[graph]
         assert isinstance(locate, SubgraphCall) and isinstance(call, KernelCall)
-        sights: list[Array] = []
+        windows: list[Array] = []
         for slot in range(len(buffers["frame"])):
             own = {name: buffers[name][slot : slot + 1] for name in self._ports[locate.graph][0]}
-            sights += self._run_onnx(locate.graph, own).values()
+            windows += self._run_onnx(locate.graph, own).values()
         (logits,) = spec.outputs
-        self.kernels.decode(buffers, np.concatenate(sights), call.options["stack"], logits, steps)
+        self.kernels.decode(buffers, np.concatenate(windows), call.options["stack"], logits, steps)
 
     def _run_onnx(self, name: str, values: Mapping[str, Array]) -> dict[str, Array]:
         inputs, outputs = self._ports[name]
