@@ -59,7 +59,7 @@ class OnnxBackend(BackendBase):
         options.add_session_config_entry("session.intra_op.spin_duration_us", "20")
         # TensorRT's Q/DQ pairs are to be run as written, not rewritten for the CPU.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        # An arena keeps each session's peak for ever. Only passages' large tensors earn that back;
+        # An arena keeps each session's peak for ever. Only segments' large tensors earn that back;
         # a graph of fixed shape takes one planned block from the heap, which all sessions share.
         options.enable_cpu_mem_arena = bool(self.manifest.sizes)
         options.enable_mem_pattern = not self.manifest.sizes
