@@ -1,7 +1,5 @@
 # Each target does its own set-up, in virtual environments inside this folder.
-PYTHON ?= python3
-# The release that the tests run with. Exports are tested up to 2.14.1.
-TORCH ?= torch==2.13.0
+PYTHON ?= python$(shell cat .python-version)
 # Without cached bytecode, each process that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
@@ -33,11 +31,11 @@ gpu-check: .venv/dev
 	$(PYTHON) -m venv .venv
 
 .venv/user: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[cpu,export,eval]"
+	$(BIN)/pip install --quiet --no-compile -e ".[cpu,export,eval]"
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@
 
 # Standard TensorRT's Python interface, without its libraries, to check our calls against.
