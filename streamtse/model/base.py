@@ -34,6 +34,15 @@ class Config:
         return True
 
     @property
+    def saved_in_fp16(self) -> bool:
+        """Whether training saves it in FP16. Models that ship do, and lose nothing by it."""
+        return not self.generative
+
+    def built_on(self, source: "Config") -> tuple[Self, str]:
+        """This config as fitted to a warm start, and the prefix that its weights' names gain."""
+        return self, ""
+
+    @property
     def objectives(self) -> dict[str, str]:
         """For each training phase that it has, the name of the objective that trains it."""
         raise NotImplementedError

@@ -60,7 +60,7 @@ class FilterObjective(Objective):
         context = model.context(mel, enrolment, chunking)
         # True tokens as input would give the target away, and a stream has only its own.
         # So SELM reads its own guesses, first made from the mixture's tokens.
-        with torch.no_grad(), _uncached(mel):
+        with torch.no_grad(), uncached(mel):
             tokens = model.logits(context, tokens, enrolment, chunking).argmax(3)
         logits = model.logits(context, tokens, enrolment, chunking)
         latents = model.latents(context, logits.argmax(3), enrolment, chunking)
@@ -78,7 +78,7 @@ class FilterObjective(Objective):
         return terms
 
 
-def _uncached(x: Tensor) -> torch.autocast:
+def uncached(x: Tensor) -> torch.autocast:
     """Autocast would reuse weights that it cast with no gradients, and they would get none."""
     kind = x.device.type
     return torch.autocast(kind, enabled=torch.is_autocast_enabled(kind), cache_enabled=False)

@@ -82,9 +82,8 @@ class RunFolder:
     def save_model(self, model: Any) -> None:
         """Replace the run's checkpoint with this model."""
         if self._writes:
-            # The starter ships, and its weights are small enough to lose nothing in FP16.
-            small = not model.config.generative
-            save_checkpoint(model, self.checkpoint, torch.float16 if small else torch.float32)
+            dtype = torch.float16 if model.config.saved_in_fp16 else torch.float32
+            save_checkpoint(model, self.checkpoint, dtype)
 
     def save(self, parts: dict[str, Any], progress: Progress, scores: dict[str, float]) -> str:
         """Save all that resuming needs, and return the log's new line."""

@@ -17,6 +17,7 @@ from streamtse.train.filter_objective import FilterObjective
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.objective import Objective
 from streamtse.train.recipe import Recipe
+from streamtse.train.regeneration_objective import RegenerationObjective
 from streamtse.train.token_objectives import (
     Clustering,
     DirectPreference,
@@ -36,6 +37,7 @@ def first_model(recipe: Recipe) -> Any:
         raise SettingError(f"There is no preset {recipe.preset}. Choose {', '.join(ALL_PRESETS)}.")
     source = load_model(recipe.start_from) if recipe.start_from else None
     base: Any = ALL_PRESETS[recipe.preset] if recipe.preset else source and source.config
+    base, prefix = base.built_on(source.config) if source else (base, "")
     config = _changed(base, recipe.model)
     if recipe.phase not in config.objectives:
         raise SettingError(
@@ -49,7 +51,8 @@ def first_model(recipe: Recipe) -> Any:
     else:
         model = random_model(config, recipe.seed)
     if source:
-        ours, theirs = model.state_dict(), source.state_dict()
+        ours = {name: x for name, x in model.state_dict().items() if name.startswith(prefix)}
+        theirs = source.state_dict(prefix=prefix)
         shapes = [{(name, x.shape) for name, x in state.items()} for state in (ours, theirs)]
         for name, _ in sorted(shapes[0] ^ shapes[1]):
             if (name in ours and name in theirs) or not re.fullmatch(OPTIONAL_WEIGHTS, name):
@@ -87,6 +90,7 @@ def objective_for(recipe: Recipe, model: Any, speakers: int) -> Objective:
     name, weights = model.config.objectives[recipe.phase], recipe.loss_weights
     makers: dict[str, Callable[[], Objective]] = {
         "filter": lambda: FilterObjective(model, weights, speakers),
+        "regeneration": lambda: RegenerationObjective(model, weights),
         "kmeans": lambda: Clustering(model, weights),
         "teacher": lambda: TeacherForcing(model, weights),
         "flc": lambda: FrozenConditioning(model, weights),

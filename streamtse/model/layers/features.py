@@ -73,6 +73,18 @@ def frame_shape(db: Tensor) -> Tensor:
     return (db - db.amax(2, keepdim=True)).clamp(min=-60.0) / 20 + 1.5
 
 
+def recent_peak(db: Tensor, before: Tensor | None) -> Tensor:
+    """The peak so far of decibels [slots, frames], which decays slowly, and stops at zero.
+
+    `before` [slots, 1] is that peak at the frame before these.
+    """
+    peak = torch.cat([torch.zeros_like(db[:, :1]) if before is None else before, db], 1)
+    frame = torch.arange(peak.shape[1], device=peak.device)
+    age = frame[1:, None] - frame
+    fall = torch.where(age >= 0, age * LEVEL_FALL_DB_PER_FRAME, 1e4)
+    return (peak[:, None] - fall).amax(2).clamp(min=0)
+
+
 class Synthesis(nn.Module):
     """Inverts `Features.spectrum` by overlap-add."""
 
@@ -149,10 +161,5 @@ class Features(nn.Module):
         state can start at zero.
         """
         db = self.mel_db(spectrum)
-        peak = db.amax(2) - LEVEL_FLOOR_DB
-        peak = torch.cat([torch.zeros_like(peak[:, :1]) if level is None else level, peak], 1)
-        frame = torch.arange(peak.shape[1], device=peak.device)
-        age = frame[1:, None] - frame
-        fall = torch.where(age >= 0, age * LEVEL_FALL_DB_PER_FRAME, 1e4)
-        levels = (peak[:, None] - fall).amax(2).clamp(min=0)
+        levels = recent_peak(db.amax(2) - LEVEL_FLOOR_DB, level)
         return self.relative(db, levels + LEVEL_FLOOR_DB), levels

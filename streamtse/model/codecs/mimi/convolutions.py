@@ -38,7 +38,9 @@ class CausalConv(nn.Module):
 
     def forward(self, x: Tensor, past: Past, name: str) -> Tensor:
         """Map [slots, inputs, 1, time] to [slots, outputs, 1, time * upsampling / stride]."""
-        y = self.conv(past.prepend(name, self.activation(x) if self.activation else x, self.history))
+        y = self.conv(
+            past.prepend(name, self.activation(x) if self.activation else x, self.history)
+        )
         if self.upsampling == 1:
             return y
         steps = y.permute(0, 2, 3, 1).reshape(y.shape[0], 1, y.shape[3] * self.upsampling, -1)

@@ -14,6 +14,7 @@ from streamtse.model.codecs.mimi.convolutions import Convolutions, decoder_layer
 from streamtse.model.codecs.mimi.past import Past, Shapes
 from streamtse.model.codecs.mimi.transformer import Transformer
 from streamtse.model.layers.codebooks import Codebooks
+from streamtse.model.layers.features import full_precision
 from streamtse.model.layers.stack import StackConfig
 
 MIMI_RATE, MIMI_HOP = 24_000, 1_920
@@ -32,6 +33,8 @@ class MimiSizes:
 
 
 RELEASED = MimiSizes(StackConfig(512, 8, 2048, 8), window=250, channels=64, codebook_size=2048)
+# By the name that a config gives as its codec. The tiny one has random weights, and is for tests.
+SIZES = {"mimi": RELEASED, "mimi-tiny": MimiSizes(StackConfig(16, 2, 32, 1), 10, 2, 32)}
 
 
 class Half(nn.Module):
@@ -96,7 +99,9 @@ class Decoder(Half):
         """Decode latents [slots, frames, width] to samples [slots, frames * MIMI_HOP]."""
         x = past.prepend(f"{self.name}.last", self.input(latents).float().mT, 1).mT[:, :, None]
         x = (x[:, 1:] * self.upsample[0] + x[:, :-1] * self.upsample[1]).flatten(1, 2)
-        return self.convolutions(self.transformer(x, past), past)[:, :, 0]
+        x = self.transformer(x, past)
+        with full_precision(x):  # BF16's rounding would be only 20 dB below the speech
+            return self.convolutions(x, past)[:, :, 0]
 
 
 class Mimi(nn.Module):
@@ -106,3 +111,5 @@ class Mimi(nn.Module):
         super().__init__()
         self.encoder, self.decoder = Encoder(sizes), Decoder(sizes)
         self.codebooks = Codebooks(BOOKS, sizes.codebook_size, sizes.transformer.width)
+        for book, entries in enumerate(self.codebooks.entries):
+            entries.chunk(BOOKS, 1)[1 - book].zero_()

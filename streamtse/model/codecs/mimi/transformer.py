@@ -94,7 +94,9 @@ class Transformer(nn.Module):
         """Return the KV caches for chunks of `positions`, as meta tensors (shapes and types)."""
         shape = slots, self.config.heads, self.layout(positions).capacity, self.head_width
         return {
-            f"{self.name}.{index}.{part}": torch.empty(shape, dtype=x.attention.dtype, device="meta")
+            f"{self.name}.{index}.{part}": torch.empty(
+                shape, dtype=x.attention.dtype, device="meta"
+            )
             for index, x in enumerate(self.chain)
             for part in ("key", "value")
         }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from streamtse.errors import CheckpointError
 from streamtse.model.codecs.mimi.convolutions import Convolutions
-from streamtse.model.codecs.mimi.network import RELEASED, Mimi
+from streamtse.model.codecs.mimi.network import RELEASED, Mimi, MimiSizes
 
 REPOSITORY, FILE = "kyutai/mimi", "model.safetensors"
 # Pinned, because checkpoints do not hold Mimi's weights and must always sound the same.
@@ -42,8 +42,16 @@ def weights_file() -> Path:
         ) from error
 
 
-def released_mimi() -> Mimi:
-    """Load Mimi with Kyutai's weights, frozen."""
+def frozen_mimi(sizes: MimiSizes = RELEASED) -> Mimi:
+    """Load Mimi with Kyutai's weights. One of any other size has seeded random weights."""
+    if sizes == RELEASED:
+        return _released().requires_grad_(False).eval()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return Mimi(sizes).requires_grad_(False).eval()
+
+
+def _released() -> Mimi:
     path = weights_file()
     with torch.device("meta"):
         mimi = Mimi(RELEASED)
@@ -57,7 +65,7 @@ def released_mimi() -> Mimi:
         ) from error
     for half in (mimi.encoder, mimi.decoder):
         half.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return mimi.requires_grad_(False).eval()
+    return mimi
 
 
 def _converted(mimi: Mimi, read: Read) -> Named:

@@ -1,0 +1,81 @@
+"""Mimi, fitted to a stream: at 16 kHz, and at any level.
+
+Speech is brought to one level before the encoder, and back to the mixture's after the decoder. So
+a model learns one level only, and its output follows its input. That gain looks one mel hop ahead,
+and the two resamplers add to the delay.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from streamtse.chunking import GRID_SAMPLES, MEL_HOP, SAMPLE_RATE, Chunking
+from streamtse.model.codecs.base import Codec
+from streamtse.model.codecs.mimi.network import BOOKS, MIMI_RATE, SIZES
+from streamtse.model.codecs.mimi.past import Past, Shapes
+from streamtse.model.codecs.mimi.resampler import RESAMPLER_DELAY, Resampler
+from streamtse.model.codecs.mimi.weights import frozen_mimi
+from streamtse.model.layers.features import decibels, recent_peak
+from streamtse.specs import CodecSpec
+
+# Mimi hears the mixture's loudest recent hop at this RMS, but amplified by no more than this.
+PEAK_RMS, MAX_BOOST_DB = 0.2, 30.0
+ROUND_TRIP = 2 * RESAMPLER_DELAY
+
+
+class MimiCodec(Codec):
+    """Its latents are Mimi's, unquantised. Checkpoints leave its weights out."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        sizes, delay = SIZES[config.codec], MEL_HOP + ROUND_TRIP
+        self.spec = CodecSpec("mimi", MIMI_RATE, GRID_SAMPLES, delay, BOOKS, sizes.codebook_size)
+        self.mimi = frozen_mimi(sizes)
+        self.upsample = Resampler("mimi.upsample", SAMPLE_RATE, MIMI_RATE)
+        self.downsample = Resampler("mimi.downsample", MIMI_RATE, SAMPLE_RATE)
+        self.register_state_dict_post_hook(_leave_out_weights)
+        self.register_load_state_dict_pre_hook(_keep_weights)
+
+    def scales(self, mixture: Tensor, past: Past) -> Tensor:
+        """The factor from Mimi's level to that of `mixture` [slots, samples], for each mel hop.
+
+        The result is [slots, 1 + hops], and begins with the factor for the hop before these.
+        """
+        power = mixture.unflatten(1, (-1, MEL_HOP)).square().mean(2) / PEAK_RMS**2
+        before = past.state["mimi.level"] if past.streaming else None
+        levels = recent_peak(decibels(power) + MAX_BOOST_DB, before)
+        return ((past.prepend("mimi.level", levels, 1) - MAX_BOOST_DB) * (math.log(10) / 20)).exp()
+
+    def analyse(self, samples: Tensor, scales: Tensor, past: Past) -> Tensor:
+        """Encode [slots, samples], which lag `scales` by a hop, as [slots, frames, width]."""
+        return self.mimi.encoder(self.upsample(samples / _ramps(scales), past), past)
+
+    def synthesise(self, latents: Tensor, scales: Tensor, past: Past) -> Tensor:
+        """Decode [slots, frames, width] to [slots, samples], which lag by `spec.delay`."""
+        samples = self.downsample(self.mimi.decoder(latents, past), past)
+        return samples * past.prepend("mimi.scale", _ramps(scales), ROUND_TRIP)[:, :-ROUND_TRIP]
+
+    def encoder_shapes(self) -> Shapes:
+        """The state that `analyse` needs for one stream, apart from its caches."""
+        return self.mimi.encoder.state_shapes() | self.upsample.state_shapes()
+
+    def state_shapes(self, chunking: Chunking) -> Shapes:
+        own = {"mimi.level": (1,), "mimi.scale": (ROUND_TRIP,)}
+        return own | self.mimi.decoder.state_shapes() | self.downsample.state_shapes()
+
+
+def _ramps(values: Tensor) -> Tensor:
+    """Join values [slots, 1 + hops] with straight lines, as [slots, samples]."""
+    ramp = torch.arange(MEL_HOP, device=values.device) / MEL_HOP
+    return (values[:, :-1, None] * (1 - ramp) + values[:, 1:, None] * ramp).flatten(1)
+
+
+def _leave_out_weights(codec: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in [name for name in state if name.startswith(prefix)]:
+        del state[name]
+
+
+def _keep_weights(codec: MimiCodec, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state |= codec.mimi.state_dict(prefix=f"{prefix}mimi.")

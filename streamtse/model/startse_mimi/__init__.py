@@ -1,0 +1,1 @@
+"""A generative StarTSE that speaks through Mimi, from what the starter's filter has kept."""
