@@ -17,11 +17,14 @@ from streamtse.train.filter_objective import uncached
 from streamtse.train.objective import Objective
 from streamtse.train.waveform_losses import magnitude_terms
 
+# Of the latents' loss. Mimi's decoder barely responds to the detail of their semantic half.
+SEMANTIC_SHARE = 0.25
+
 
 class RegenerationObjective(Objective):
     """Recovers the target's latents, and its spectrum as heard through Mimi's frozen decoder."""
 
-    WEIGHTS: ClassVar = {"latents": 1.0, "spectrum": 5.0, "shortfall_db": 0.05, "tokens": 0.05}
+    WEIGHTS: ClassVar = {"latents": 1.0, "spectrum": 4.0, "shortfall_db": 0.02, "tokens": 0.05}
     criterion, capturable = "distortion", True
 
     def __init__(self, model: StarTSEMimi, weights: Mapping[str, float]) -> None:
@@ -78,7 +81,8 @@ class RegenerationObjective(Objective):
         estimate = model.speak(refined, filtered.scales, Past())
         with full_precision(batch.mixture):
             error = (refined[..., :-HOPS_PER_FRAME] - wanted) / model.space.unit
-            terms["latents"] = _weighted(error.abs() + error.square(), weights)
+            semantic, acoustic = (error.abs() + error.square()).chunk(2, 2)
+            terms["latents"] = _weighted(acoustic.lerp(semantic, SEMANTIC_SHARE), weights)
             target = _delayed(batch.target, model.codec.spec.delay)
             terms |= magnitude_terms(estimate, target, batch.mixture)
         heard = [self.WEIGHTS[name] * terms[name] for name in self.WEIGHTS if name != "tokens"]
