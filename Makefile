@@ -4,6 +4,8 @@ PYTHON ?= python$(shell cat .python-version)
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
+# TensorRT 10.4, the last for the V100, needs this Python. The variable lets pyenv find it.
+V100_PYTHON ?= PYENV_VERSION=3.12 python3.12
 
 .PHONY: demo test test-all lint pytest gpu-check
 
@@ -39,10 +41,12 @@ gpu-check: .venv/dev
 	touch $@
 
 # Standard TensorRT's Python interface, without its libraries, to check our calls against.
-$(BINDINGS)/ready: | .venv/pyvenv.cfg
+$(BINDINGS)/ready: pyproject.toml | .venv/pyvenv.cfg
 	mkdir -p $(BINDINGS)
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(BIN)/pip install --quiet --no-deps --upgrade -t $(BINDINGS)/10 tensorrt-cu12-bindings==10.4.0
+	if $(V100_PYTHON) -m venv --without-pip $(BINDINGS)/10 2>/dev/null; then \
+	  $(BIN)/pip --python $(BINDINGS)/10 install --quiet --no-compile -e . tensorrt-cu12-bindings==10.4.0; \
+	fi
 	$(BIN)/pip install --quiet --no-deps --upgrade -t $(BINDINGS)/11 "tensorrt-cu13-bindings==11.4.*"
 endif
 	touch $@

@@ -52,7 +52,7 @@ def synthetic_room(random: np.random.Generator, rt60: float, direct_db: float) -
     tail[: SAMPLE_RATE // 400] = 0  # the first reflection has further to go
     tail *= 10 ** (-direct_db / 20) / np.linalg.norm(tail)
     tail[0] = 1
-    return tail / np.linalg.norm(tail)
+    return (tail / np.linalg.norm(tail)).astype(np.float32)
 
 
 def through_codec(samples: Samples, codec: str, compression: float = 0.9) -> Samples:
@@ -65,7 +65,8 @@ def through_codec(samples: Samples, codec: str, compression: float = 0.9) -> Sam
     file.seek(0)
     with soundfile.SoundFile(file) as coded:
         decoded = soxr.resample(coded.read(coded.frames, "float32"), rate, SAMPLE_RATE)
-    return np.pad(decoded, (0, max(len(samples) - len(decoded), 0)))[: len(samples)] / scale
+    whole: Samples = np.pad(decoded, (0, max(len(samples) - len(decoded), 0)))[: len(samples)]
+    return whole / scale
 
 
 def read_rooms(folder: Path, held_out: bool) -> list[Samples]:

@@ -9,16 +9,15 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from streamtse.errors import BackendError
 
-Result = TypeVar("Result")
 # How long a worker that has been told to stop may take to remove its scratch files.
 GRACE_SECONDS = 5
 
 
-def isolated(job: str, function: Callable[..., Result], *arguments: Any) -> Result:
+def isolated[Result](job: str, function: Callable[..., Result], *arguments: Any) -> Result:
     """Return `function(*arguments)` from a worker process, which never outlives this one."""
     context = multiprocessing.get_context("spawn")
     results, sender = context.Pipe(duplex=False)

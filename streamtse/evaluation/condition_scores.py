@@ -62,7 +62,7 @@ class ConditionScores:
                     applicable = (
                         [] if condition.kind == "absent" else [*zip(metrics, target, strict=True)]
                     )
-                    quieter = clean.target.std() < clean.other.std()
+                    quieter = bool(clean.target.std() < clean.other.std())
                     self._score(condition, condition.scene(clean, seed), quieter, applicable)
 
     def _score(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Generic, Self, TypeVar, overload
+from typing import Generic, Self, overload
 
 from numpy.typing import NDArray
 
@@ -11,10 +11,8 @@ from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.audio.types import Audio, Flushed, Output, Sample
 from streamtse.runtime.stream import Stream
 
-Result = TypeVar("Result")
 
-
-class AsyncStream(CheckedAttributes, Generic[Flushed]):
+class AsyncStream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
     """Made by `Extractor.open_async`. Settings and measures are those of its `stream`."""
 
     _how_to_change = (
@@ -63,7 +61,9 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    async def _in_thread(self, function: Callable[..., Result], *arguments: object) -> Result:
+    async def _in_thread[Result](
+        self, function: Callable[..., Result], *arguments: object
+    ) -> Result:
         try:
             return await asyncio.wrap_future(self._threads.submit(function, *arguments))
         except asyncio.CancelledError:

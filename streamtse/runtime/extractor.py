@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
 
 DEFAULT_MAX_STREAMS = 1_024
-Driver = TypeVar("Driver", ChunkLoop, TokenDecoder)
 
 
 class Extractor(CheckedAttributes):
@@ -282,7 +281,9 @@ class Extractor(CheckedAttributes):
         begin = partial(self._begin, TokenDecoder, voice, seed, top_k)
         return Stream(lambda: Segmenter(begin()), delay, sample_rate, packets, max_attenuation_db)
 
-    def _begin(self, driver: type[Driver], voice: Voice, seed: int, top_k: int | None) -> Driver:
+    def _begin[Driver: (ChunkLoop, TokenDecoder)](
+        self, driver: type[Driver], voice: Voice, seed: int, top_k: int | None
+    ) -> Driver:
         """Give a new stream a slot, and return the loop that will run the model in it."""
         sampling = self._sampling(seed, top_k)
         self._scheduler.check_room()  # before the cost of enrolment

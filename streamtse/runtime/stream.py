@@ -45,7 +45,7 @@ def check_attenuation(decibels: float) -> float:
     return float(decibels)
 
 
-class Stream(CheckedAttributes, Generic[Flushed]):
+class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
     """One live extraction, made by `Extractor.open`."""
 
     _how_to_change = (

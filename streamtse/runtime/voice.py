@@ -177,7 +177,8 @@ def speech_hops(rms: Samples) -> NDArray[np.bool_]:
     """Mark the hops that have sound, given each one's RMS. Raise if they cannot be speech."""
     needed = round(MIN_SOUND_SECONDS * SAMPLE_RATE / MEL_HOP)
     # Not the very loudest hop, which may be a click.
-    sound = rms > max(SILENT_RMS, SOUND_RATIO * np.sort(rms)[-needed:].min(initial=np.inf))
+    level = np.sort(rms)[-needed:].min(initial=np.inf)
+    sound = rms > np.maximum(SILENT_RMS, SOUND_RATIO * level)
     if sound.sum() < needed:
         raise VoiceError(
             f"The reference is silent, or has under {MIN_SOUND_SECONDS} s of sound. {CURE}"

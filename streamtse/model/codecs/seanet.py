@@ -1,5 +1,7 @@
 """FunCodec's SEANet encoder and decoder, with a GroupNorm over time after every convolution."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,7 +17,7 @@ def reflect(x: Tensor, left: int, right: int) -> Tensor:
     length = x.shape[-1]
     if statically_known_true(length > max(left, right)):
         return F.pad(x, (left, right), "reflect")
-    zeros = torch.sym_max(max(left, right) - length + 1, 0)
+    zeros = cast(int, torch.sym_max(max(left, right) - length + 1, 0))
     return F.pad(F.pad(x, (0, zeros)), (left, right), "reflect")[..., : left + length + right]
 
 

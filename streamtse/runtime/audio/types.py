@@ -14,7 +14,7 @@ Sample = TypeVar("Sample", bound=np.int16 | np.floating[Any])
 
 # What a stream's `flush` returns. That depends on earlier packets, so only the caller can narrow
 # it, by annotating the stream as `Stream[bytes]`, for example.
-if TYPE_CHECKING:  # Python's own TypeVar takes a default only from 3.13
+if TYPE_CHECKING:  # Python's own type parameters take a default only from 3.13
     import typing_extensions
 
     Flushed = typing_extensions.TypeVar("Flushed", bound=Output, default=Output)
