@@ -30,6 +30,8 @@ class RegenerationObjective(Objective):
     def __init__(self, model: StarTSEMimi, weights: Mapping[str, float]) -> None:
         super().__init__(model, weights)
         model.filter.requires_grad_(False)
+        if not model.selm:
+            model.space.requires_grad_(False)
 
     def _filter(self, batch: Batch, chunking: Chunking) -> tuple[Tensor, Tensor, Tensor]:
         """The mixture's spectrum, and the filter's latents and output, which lags by one hop."""
@@ -81,7 +83,7 @@ class RegenerationObjective(Objective):
         estimate = model.speak(refined, filtered.scales, Past())
         with full_precision(batch.mixture):
             error = (refined[..., :-HOPS_PER_FRAME] - wanted) / model.space.unit
-            semantic, acoustic = (error.abs() + error.square()).chunk(2, 2)
+            semantic, acoustic = (error.abs() + error.square() / 2).chunk(2, 2)
             terms["latents"] = _weighted(acoustic.lerp(semantic, SEMANTIC_SHARE), weights)
             target = _delayed(batch.target, model.codec.spec.delay)
             terms |= magnitude_terms(estimate, target, batch.mixture)
