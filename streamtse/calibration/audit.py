@@ -44,7 +44,7 @@ def quantisable_layers(model: Model) -> dict[str, nn.Module]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d | nn.LSTM)
-        and not name.startswith(("voice_vector", "codec.encoder"))
+        and not name.removeprefix("filter.").startswith(("voice_vector", "codec.encoder"))
         and not name.endswith(".position")  # it only makes a constant table
     }
 

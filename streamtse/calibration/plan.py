@@ -13,6 +13,8 @@ from torch import nn
 from streamtse.calibration.audit import LayerAudit, audit, quantisable_layers
 from streamtse.chunking import Chunking, Offline
 from streamtse.model.base import Model
+from streamtse.model.codecs.mimi.convolutions import Convolutions
+from streamtse.model.codecs.mimi.transformer import Transformer
 from streamtse.model.codecs.seanet import SeanetDecoder
 from streamtse.model.layers.stack import Stack
 
@@ -27,7 +29,10 @@ MAX_INT8_ERROR = 2.5e-2
 MIN_INT8_CONV_WEIGHTS = 90_000
 # These linear layers are never INT8: their error would reach every later layer, and they take only
 # a small part of the time.
-SENSITIVE_LAYERS = r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
+SENSITIVE_LAYERS = (
+    r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
+    r"|(filter|hops)\..*|codec\.mimi\.\w+\.(input|output)"
+)
 # Smaller stacks, or a smaller codec, take too little time to be worth loading Numba for.
 MIN_FUSED_WEIGHTS = 1_000_000
 
@@ -92,9 +97,11 @@ def calibrate(
 
 def _fusable(model: Model) -> list[str]:
     """Return the names of the stacks and decoders that should run as the CPU's fused kernels."""
-    stacks = {name: x for name, x in model.named_children() if isinstance(x, Stack)}
-    codecs = {name: x for name, x in model.named_modules() if isinstance(x, SeanetDecoder)}
-    plain = not any(stack.config.conv_kernel for stack in stacks.values())
+    stacks = {name: x for name, x in model.named_modules() if isinstance(x, Stack)}
+    kinds = SeanetDecoder, Convolutions, Transformer
+    codecs = {name: x for name, x in model.named_modules() if isinstance(x, kinds)}
+    # All stacks share one format of KV cache, so none is fused unless each can be.
+    plain = not any(stack.config.conv_kernel or "." in name for name, stack in stacks.items())
     groups: list[dict[str, Any]] = [stacks, codecs] if plain else [codecs]
     return [
         name

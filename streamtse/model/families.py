@@ -20,6 +20,7 @@ from streamtse.model.startse.network import StarTSE
 from streamtse.model.startse.steps import StarSteps
 from streamtse.model.startse_mimi.config import MIMI_PRESETS, MimiConfig
 from streamtse.model.startse_mimi.network import StarTSEMimi
+from streamtse.model.startse_mimi.steps import MimiSteps
 from streamtse.model.steps import Steps
 
 
@@ -36,7 +37,7 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "startse": Family(ModelConfig, StarTSE, StarSteps, PRESETS, StarAdapter),
-    "startse-mimi": Family(MimiConfig, StarTSEMimi, None, MIMI_PRESETS),
+    "startse-mimi": Family(MimiConfig, StarTSEMimi, MimiSteps, MIMI_PRESETS),
     "lauratse": Family(LauraConfig, LauraTSE, LauraSteps, LAURATSE_PRESETS, trains_as="startse"),
     "gentse": Family(GenConfig, GenTSE, GenSteps, GENTSE_PRESETS, GenAdapter),
 }

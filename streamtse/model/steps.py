@@ -35,6 +35,8 @@ class Steps(nn.Module):
         # Each dynamic size as [minimum, typical, maximum], and each tensor's dynamic axis.
         self.sizes: dict[str, list[int]] = {}
         self.dynamic_axes: dict[str, DynamicAxis] = {}
+        # The codec's state that is updated in place.
+        self.in_place = set(self.model.codec.caches(1, chunking))
 
     @property
     def delay_samples(self) -> int:
@@ -96,8 +98,13 @@ class Steps(nn.Module):
             settled, tail = samples.split([length, delay], 1)
             results["output"] = settled + F.pad(state["tail"], (0, length - delay))
             updates = {"tail": tail} | updates
+        return results | self._for_active(state, updates)
+
+    def _for_active(self, state: State, updates: Tensors) -> Tensors:
+        """Keep inactive slots' state as it was. Their KV caches need no such care."""
+        results = {}
         for name, new in updates.items():
-            results |= if_active(state, name, new)
+            results |= {name: new} if name in self.in_place else if_active(state, name, new)
         return results
 
 

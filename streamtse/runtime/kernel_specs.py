@@ -22,12 +22,13 @@ class KernelOptions(TypedDict, total=False):
 
     stack: str  # the name of the stack to run
     cached: int  # 1 if the stack reads and writes the stream's KV cache, else 0
+    part: str  # the name of the part of Mimi to run, and of the buffer that holds its state
 
 
 class KernelCall(msgspec.Struct, frozen=True, tag="kernel"):
     """Runs a fused CPU kernel on named values, and gives its result a name."""
 
-    kernel: Literal["layers", "cache", "decode", "seanet"]
+    kernel: Literal["layers", "cache", "decode", "seanet", "mimi_convolutions", "mimi_transformer"]
     inputs: list[str]
     output: str
     options: KernelOptions
@@ -89,6 +90,8 @@ class Fused:
     stacks: dict[str, StackSpec]
     convolutions: list[ConvolutionSpec]  # of the codec's decoder, in the order that they run
     lstm: list[int]  # the byte offsets of the matrices of that decoder's LSTM
+    # Part of Mimi -> a row for each layer, which its kernel describes.
+    mimi: dict[str, list[list[int]]] = field(default_factory=dict)
 
 
 class KernelSource(TypedDict):

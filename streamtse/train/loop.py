@@ -59,7 +59,8 @@ class Trainer:
             model = first_model(recipe)
             torch.manual_seed(recipe.seed)
             self._objective = objective_for(recipe, model, len(recordings)).to(accelerator.device)
-            if model.config.generative and not recipe.has_trained_codec:
+            trained_codec = recipe.has_trained_codec or model.codec.pretrained
+            if model.config.generative and not trained_codec:
                 self._say(
                     "The codec is random and stays so: this model can learn tokens, not sound."
                 )
@@ -77,7 +78,7 @@ class Trainer:
         self._progress = self._folder.resume(self._parts)
         if not self._progress.step:
             fitting = self._set(self._mixer, FITTING_BATCHES)
-            self._objective.begin(training, fitting, from_scratch=not recipe.has_trained_codec)
+            self._objective.begin(training, fitting, from_scratch=not trained_codec)
         self._replica, self._optimiser = accelerator.prepare(self._objective, optimiser)
         self._batches = training_batches(self._mixer, recipe, self._progress.step, accelerator)
         self._gradients: Callable[[Batch, Chunking], Terms] = self._eager_gradients

@@ -45,10 +45,7 @@ class RegenerationObjective(Objective):
         for _ in range(2):  # as in its own training
             tokens = model.logits(context, tokens, enrolment, chunking).argmax(3)
         latents = model.latents(context, tokens, enrolment, chunking)
-        with full_precision(batch.mixture):
-            logits = model.codec.filter_logits(latents, spectrum)
-        samples = model.codec.synthesise(latents, spectrum, logits, chunking.mel_frames)
-        return spectrum, latents, samples[:, :-MEL_HOP]
+        return spectrum, latents, self.model.kept(latents, spectrum, chunking)
 
     @torch.no_grad()
     def _read(self, batch: Batch, chunking: Chunking) -> tuple[Filtered, Tensor, Tensor]:

@@ -3,6 +3,7 @@
 Each exports as a placeholder node in our own domain, at which the graph is later split.
 """
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP
 from streamtse.export.lowering.operators import onnx_node
-from streamtse.kernels.cpu import FUSED_LAYOUT, TILE, record_parts, tiles_for
+from streamtse.kernels.cpu import FUSED_LAYOUT, TILE, record_parts, rotary_cache_rows, tiles_for
 from streamtse.kernels.cpu.weights import WeightsWriter
 from streamtse.model.cache.layout import AttentionWindow
 from streamtse.model.cache.ring import CachedAttention, CachePass, Tensors
+from streamtse.model.codecs.mimi.convolutions import Convolutions
+from streamtse.model.codecs.mimi.past import Past, Shapes
+from streamtse.model.codecs.mimi.transformer import Transformer
 from streamtse.model.layers.stack import EVERY, Attention, Stack
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.base import Array
-from streamtse.runtime.kernel_specs import Call, Fused, StackSpec
+from streamtse.runtime.kernel_specs import Call, Fused, KernelCall, StackSpec
 from streamtse.runtime.manifest import FUSED_WEIGHTS
 
 DOMAIN = "streamtse"
@@ -110,6 +114,60 @@ class FusedSeanet(nn.Module):
         return onnx_node(f"{DOMAIN}::seanet", [latents], latents.dtype, shape)
 
 
+class FusedConvolutions(nn.Module):
+    """Mimi's `Convolutions` as one kernel, which keeps all of their history in one buffer."""
+
+    def __init__(self, convolutions: Convolutions) -> None:
+        super().__init__()
+        self.name, self.history = convolutions.name, convolutions.history_size
+        self.output_shape = convolutions.output_shape
+
+    def state_shapes(self) -> Shapes:
+        return {}
+
+    def caches(self, slots: int) -> Tensors:
+        return {self.name: torch.empty(slots, self.history, device="meta")}
+
+    def forward(self, x: Tensor, past: Past) -> Tensor:
+        past.updates[self.name] = past.state[self.name]
+        shape = (x.shape[0], *self.output_shape(x.shape[1]))
+        return onnx_node(f"{DOMAIN}::mimi_convolutions", [x], x.dtype, shape, part=self.name)
+
+
+class FusedTransformer(Transformer):
+    """Mimi's `Transformer`, with its layers as one kernel and their KV caches in one buffer."""
+
+    def __init__(self, transformer: Transformer) -> None:
+        super().__init__(
+            transformer.name, replace(transformer.config, layers=0), transformer.window
+        )
+        self.config = transformer.config
+
+    def caches(self, slots: int, positions: int) -> Tensors:
+        rows = rotary_cache_rows(self.layout(positions).capacity)
+        shape = slots, self.config.layers, self.config.heads, 2, self.head_width, rows
+        return {self.name: torch.empty(shape, device="meta")}
+
+    def run_layers(
+        self, x: Tensor, rotation: Tensor, mask: Tensor, start: Tensor, past: Past
+    ) -> Tensor:
+        past.updates[self.name] = past.state[self.name]
+        inputs = x, rotation, mask, start
+        return onnx_node(f"{DOMAIN}::mimi_transformer", inputs, x.dtype, x.shape, part=self.name)
+
+
+def fused_form(name: str, module: nn.Module) -> nn.Module:
+    """Return the module that exports the model's part `name` as a kernel."""
+    match module:
+        case Stack():
+            return FusedStack(name, module)
+        case Convolutions():
+            return FusedConvolutions(module)
+        case Transformer():
+            return FusedTransformer(module)
+    return FusedSeanet()
+
+
 @torch.no_grad()
 def write_weights(
     model: Any,
@@ -135,4 +193,11 @@ def write_weights(
                 stacks[fused.name]["vocabulary"] = writer.vocabulary(stack, entries)
         if any(isinstance(x, FusedSeanet) for x in modules):
             return Fused(FUSED_LAYOUT, calls, stacks, *writer.seanet(model.codec.decoder))
-    return Fused(FUSED_LAYOUT, calls, stacks, [], [])
+        every_call = (x for graph in calls.values() for x in graph if isinstance(x, KernelCall))
+        called = {call.options.get("part") for call in every_call}
+        mimi = {
+            part.name: writer.mimi(part)
+            for part in model.modules()
+            if isinstance(part, Convolutions | Transformer) and part.name in called
+        }
+    return Fused(FUSED_LAYOUT, calls, stacks, [], [], mimi)

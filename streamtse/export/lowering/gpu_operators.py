@@ -139,5 +139,13 @@ class ScatteredAttention(CachedAttention):
     fixed_rows, query_parts = True, 1
 
     def write(self, part: str, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
-        inputs = (cache, self.rows(new, start), new)
+        return ScatteredWrite.forward(cache, new, start)
+
+
+class ScatteredWrite(nn.Module):
+    """Writes rows of a KV cache [slots, heads, rows, head_width] into a copy of it."""
+
+    @staticmethod
+    def forward(cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        inputs = (cache, CachedAttention.rows(new, start), new)
         return onnx_node("ScatterElements", inputs, cache.dtype, cache.shape, axis=2)

@@ -10,11 +10,12 @@ from streamtse.calibration.plan import Plan
 from streamtse.chunking import Chunking, Offline
 from streamtse.export.lowering import gpu_operators as gpu
 from streamtse.export.lowering import int8_operators as int8
-from streamtse.export.lowering.fused_operators import FusedSeanet, FusedStack, KernelCache
+from streamtse.export.lowering.fused_operators import FusedStack, KernelCache, fused_form
 from streamtse.export.lowering.operators import (
     Elu,
     GroupNorm,
     InPlaceAttention,
+    InPlaceWrite,
     LoweredLstm,
     OnnxLstm,
     replace_modules,
@@ -22,8 +23,9 @@ from streamtse.export.lowering.operators import (
 from streamtse.export.target import IN_PLACE_OPSET, Target
 from streamtse.model.base import Model
 from streamtse.model.cache.ring import CachedAttention
+from streamtse.model.codecs.mimi.transformer import CacheWrite, RotaryAttention
 from streamtse.model.families import steps_for
-from streamtse.model.layers.stack import Attention, Stack
+from streamtse.model.layers.stack import Attention
 from streamtse.model.steps import Steps
 
 
@@ -40,6 +42,8 @@ def lower(model: Model, chunking: Chunking | Offline, target: Target, plan: Plan
         attention = int8.Int8Attention if target.precision == "int8" else InPlaceAttention
         if any(isinstance(x, FusedStack) for x in model.children()):
             attention = KernelCache
+    write = gpu.ScatteredWrite if attention is gpu.ScatteredAttention else InPlaceWrite
+    replace_modules(model, CacheWrite, lambda _: write())
     replace_modules(model, nn.ELU, lambda _: Elu())
     return steps_for(model, chunking, attention)
 
@@ -54,7 +58,7 @@ def narrowed_for_gpu(model: Model, plan: Plan, lstm: type[nn.Module] = gpu.Unrol
         precision = plan.formats.get(name, "fp32")
         dtype = torch.float32 if precision == "fp32" else torch.float16
         parent = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(parent, Attention) and layer is parent.query_key_value:
+        if isinstance(parent, Attention | RotaryAttention) and layer is parent.query_key_value:
             parent.dtype = dtype
         if isinstance(layer, nn.LSTM):
             layer = LoweredLstm(layer, lstm)
@@ -79,7 +83,5 @@ def _lowered_for_cpu(model: Model, plan: Plan) -> Model:
         model.set_submodule(name, layer)
     replace_modules(model, nn.GroupNorm, GroupNorm)
     for name in plan.fused:
-        module = model.get_submodule(name)
-        fused = FusedStack(name, module) if isinstance(module, Stack) else FusedSeanet()
-        model.set_submodule(name, fused)
+        model.set_submodule(name, fused_form(name, model.get_submodule(name)))
     return model

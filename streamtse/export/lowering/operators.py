@@ -42,6 +42,13 @@ def replace_modules(root: nn.Module, kind: type[Any], lower: Callable[[Any], nn.
                 setattr(parent, name, lower(child))
 
 
+class InPlaceWrite(nn.Module):
+    """Writes Mimi's KV cache [slots, heads, rows, head_width] with `tensor_scatter`."""
+
+    def forward(self, cache: Tensor, new: Tensor, start: Tensor) -> Tensor:
+        return tensor_scatter(cache, new, start, axis=2)
+
+
 class Elu(nn.Module):
     """ELU from simpler operators.
 

@@ -50,18 +50,21 @@ def record(
     """
     manifest, recorded = backend.manifest, defaultdict(list)
     chunks = chunks_of(manifest, mixture)
-    frames = chunks.shape[1] // manifest.codec.hop
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         run()
         for name in (x for x in manifest.graphs[graph].outputs if re.fullmatch(RECORDED, x)):
             recorded[name].append(workspace.read(name))
             if name.endswith("logits"):
-                tokens_name = _tokens_of(name)
+                tokens_name = buffer = _tokens_of(name)
+                if buffer in manifest.tensors and not manifest.sizes:
+                    frames = manifest.tensors[buffer].shape[1]
+                else:  # a segment family's stacks take turns with one buffer
+                    buffer, frames = "tokens", chunks.shape[1] // manifest.codec.hop
                 chunk, frame = divmod(len(recorded[tokens_name]), frames)
-                recorded[tokens_name].append(workspace.read("tokens")[:, frame, None])
+                recorded[tokens_name].append(workspace.read(buffer)[:, frame, None])
                 if forced:
-                    workspace.write("tokens", forced[tokens_name][:, chunk * frames :][:, :frames])
+                    workspace.write(buffer, forced[tokens_name][:, chunk * frames :][:, :frames])
 
     extractor = Extractor.from_backend(ObservedBackend(backend, observe))
     voice = extractor.enroll(reference)

@@ -1,7 +1,8 @@
 """The CPU's fused kernels, which Numba compiles on the machine that runs them.
 
-Start with `runner.py`, which calls the two kernels: `decode.run_stack` for a Transformer stack, and
-`seanet.run_seanet` for the codec's decoder. `weights.py` writes the file that they read.
+Start with `runner.py`, which calls the kernels: `decode.run_stack` for a Transformer stack,
+`seanet.run_seanet` for FunCodec's decoder, and `mimi_convolutions.py` and `mimi_transformer.py`.
+`weights.py` writes the file that they read.
 
 This module holds the storage formats that the exporter and the kernels agree on. It does not need
 Numba.
@@ -34,6 +35,11 @@ SCALE_BYTES = 2 * 4 * TILE
 def tiles_for(count: int) -> int:
     """Return the number of tiles needed to cover `count` items."""
     return (count + TILE - 1) // TILE
+
+
+def rotary_cache_rows(capacity: int) -> int:
+    """Return the rows of Mimi's KV cache, which are padded so that loops over them vectorise."""
+    return capacity + -capacity % 32
 
 
 def record_parts(head_width: int) -> tuple[int, int]:

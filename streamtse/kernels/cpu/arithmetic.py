@@ -189,3 +189,15 @@ def exp(x: float32) -> float32:
 def sigmoid(x: float32) -> float32:
     """Return the logistic function of `x`."""
     return float32(1) / (float32(1) + exp(-x))
+
+
+@inner
+def normal_probability(x: float32) -> float32:
+    """Approximate the normal distribution's cumulative probability, which GELU multiplies by.
+
+    It is formula 26.2.16 of Abramowitz and Stegun, whose error is about 1e-5.
+    """
+    t = float32(1) / (float32(1) + float32(0.33267) * abs(x))
+    series = t * (float32(0.4361836) + t * (float32(-0.1201676) + t * float32(0.9372980)))
+    tail = series * exp(float32(-0.5) * x * x) * float32(1 / np.sqrt(2 * np.pi))
+    return tail if x < 0 else float32(1) - tail

@@ -10,6 +10,8 @@ from streamtse.chunking import CODEC_HOP
 from streamtse.kernels.cpu import TILE, record_parts, seanet, tiles_for
 from streamtse.kernels.cpu.attention import AttentionWindow
 from streamtse.kernels.cpu.decode import SamplingState, Vocabulary, run_stack
+from streamtse.kernels.cpu.mimi_convolutions import convolve
+from streamtse.kernels.cpu.mimi_transformer import transform
 from streamtse.kernels.cpu.stack import Shape, scratch_sizes
 from streamtse.kernels.cpu.thread_pool import KernelThreadPool, aligned
 from streamtse.runtime.backends.base import Array
@@ -25,9 +27,8 @@ NO_ROWS, NO_VOCABULARY = np.zeros((0, 0), np.float32), Vocabulary(0, 0, 0, 0, 0)
 class Kernels:
     """A bundle's fused kernels, compiled and ready to call.
 
-    The manifest names the methods `layers`, `cache`, `seanet` and `decode` in its kernel calls. A
-    `window` is [slots, 9]: the fields of an `AttentionWindow`, and then how many of the last
-    positions to return.
+    The manifest names the public methods in its kernel calls. A `window` is [slots, 9]: the fields
+    of an `AttentionWindow`, and then how many of the last positions to return.
     """
 
     def __init__(self, folder: Path, fused: Fused, threads: int) -> None:
@@ -39,12 +40,18 @@ class Kernels:
         self._parts = {stack: np.array(x["parts"], np.int64) for stack, x in fused.stacks.items()}
         self._convolutions = [seanet.Convolution(**x) for x in fused.convolutions]
         self._codec = np.array(self._convolutions, np.int64), np.array(fused.lstm, np.int64)
+        self._mimi = {part: np.array(rows, np.int64) for part, rows in fused.mimi.items()}
         # Compile now, or load from Numba's cache, so that a stream's first chunk does not wait.
         if fused.stacks:
             none = np.zeros((0, 0), np.int64)
             self._run_stack(next(iter(fused.stacks)), none, none, 0, steps=0)
         if fused.convolutions:
             self.seanet({}, np.zeros((1, 1, self._convolutions[0].channels), np.float32))
+        if fused.mimi:
+            none, empty = np.zeros((0, 0), np.int64), np.zeros(0, np.float32)
+            convolve(self._pool, self.memory, none, empty, NO_ROWS)
+            caches = empty.reshape(0, 1, 0, 0, 0)
+            transform(self._pool, self.memory, none, caches, NO_ROWS, NO_ROWS, NO_ROWS, 0)
 
     def layers(self, buffers: Buffers, x: Array, window: Array, stack: str, cached: int) -> Array:
         """Run a stack's layers on `x` [1, positions, width], and return [1, kept, width].
@@ -96,6 +103,17 @@ class Kernels:
         arguments = self.memory, *self._codec, size, latents[0], samples[0]
         self._pool.run(seanet.run_seanet, 5 * size, private, *arguments)
         return samples
+
+    def mimi_convolutions(self, buffers: Buffers, x: Array, part: str) -> Array:
+        """Run one of Mimi's chains of convolutions on `x` [1, time, channels]."""
+        return convolve(self._pool, self.memory, self._mimi[part], buffers[part][0], x[0])[None]
+
+    def mimi_transformer(
+        self, buffers: Buffers, x: Array, rotation: Array, mask: Array, start: Array, part: str
+    ) -> Array:
+        """Run one of Mimi's transformers on `x` [1, positions, width]."""
+        inputs = buffers[part][0], x[0], rotation[0], mask[0, 0], int(start[0])
+        return transform(self._pool, self.memory, self._mimi[part], *inputs)[None]
 
     def _empty_cache(self, stack: str, layers: int, positions: int) -> Array:
         shape = self._shapes[stack]

@@ -9,6 +9,7 @@ from streamtse.kernels.cpu import LAYER_PARTS, TILE
 from streamtse.kernels.cpu.arithmetic import (
     Matrix,
     matrix_at,
+    normal_probability,
     normalise,
     product,
     quantise,
@@ -35,7 +36,7 @@ ATTENTION_NORM, PROJECTIONS, QUERY_BIASES, TABLE, OUTPUT, FEED_FORWARD_NORM, EXP
 )
 EPSILON = 1e-12
 ROWS_IN_CACHE = 96  # this many input rows fit in a core's own cache, beside a tile of weights
-IDENTITY, RELU, SILU = range(3)
+IDENTITY, RELU, SILU, GELU = range(4)
 
 
 class Shape(NamedTuple):
@@ -117,7 +118,9 @@ def _share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inner
-def add_and_normalise(p: Pass, first: int, adds: bool, norm: int, limit: int) -> None:
+def add_and_normalise(
+    p: Pass, first: int, adds: bool, norm: int, limit: int, epsilon: float
+) -> None:
     """Add `p.result` to the residual stream if `adds`, and apply the LayerNorm at offset `norm`.
 
     It covers the rows from `first` on. The output replaces `p.result`, and is also quantised to
@@ -133,12 +136,12 @@ def add_and_normalise(p: Pass, first: int, adds: bool, norm: int, limit: int) ->
             if adds:
                 for j in range(width):
                     x[j] += y[j]
-            normalise(x, width, affine, EPSILON, y)
+            normalise(x, width, affine, epsilon, y)
             p.scales[row] = quantise(y, width, limit, at(p.quantised, row * p.shape.widest))
 
 
 @inner
-def _activate(p: Pass, first: int, activation: int, following: Matrix) -> None:
+def activate(p: Pass, first: int, activation: int, following: Matrix) -> None:
     """Apply an activation to `p.result` from row `first` on, and quantise it for `following`."""
     rows, width = p.sequences * p.positions - first, following.inputs
     tasks = min(rows, p.worker.threads)
@@ -153,6 +156,9 @@ def _activate(p: Pass, first: int, activation: int, following: Matrix) -> None:
             elif activation == SILU:
                 for j in range(width):
                     x[j] *= sigmoid(x[j])
+            elif activation == GELU:
+                for j in range(width):
+                    x[j] *= normal_probability(x[j])
             p.scales[row] = quantise(
                 x, width, following.limit, at(p.quantised, row * p.shape.widest)
             )
@@ -259,12 +265,12 @@ def run_layers(p: Pass, kept: int, step: int, limit: int) -> None:
         output, expand = matrix_at(p.memory, parts[OUTPUT]), matrix_at(p.memory, parts[EXPAND])
         contract = matrix_at(p.memory, parts[CONTRACT])
         input_limit = matrix_at(p.memory, parts[PROJECTIONS]).limit
-        add_and_normalise(p, 0, layer > 0, parts[ATTENTION_NORM], input_limit)
+        add_and_normalise(p, 0, layer > 0, parts[ATTENTION_NORM], input_limit, EPSILON)
         _attention(p, layer, first, step)
-        _activate(p, first, IDENTITY, output)
+        activate(p, first, IDENTITY, output)
         project(p, first, output)
-        add_and_normalise(p, first, True, parts[FEED_FORWARD_NORM], expand.limit)
+        add_and_normalise(p, first, True, parts[FEED_FORWARD_NORM], expand.limit, EPSILON)
         project(p, first, expand)
-        _activate(p, first, RELU if p.shape.relu else SILU, contract)
+        activate(p, first, RELU if p.shape.relu else SILU, contract)
         project(p, first, contract)
-    add_and_normalise(p, p.positions - kept, True, p.shape.output_norm, limit)
+    add_and_normalise(p, p.positions - kept, True, p.shape.output_norm, limit, EPSILON)

@@ -16,6 +16,8 @@ from streamtse.kernels.cpu import (
     TILE,
     tiles_for,
 )
+from streamtse.model.codecs.mimi.convolutions import CausalConv, Convolutions
+from streamtse.model.codecs.mimi.transformer import RotaryLayer, Transformer
 from streamtse.model.codecs.seanet import Conv, SeanetDecoder, Upsample
 from streamtse.model.layers.stack import Layer, Stack
 from streamtse.runtime.kernel_specs import ConvolutionSpec, StackShape, StackSpec, VocabularySpec
@@ -110,6 +112,45 @@ class WeightsWriter:
             "contract": self._linear(layer.contract),
         }
 
+    def mimi(self, part: Convolutions | Transformer) -> list[list[int]]:
+        """Write a part of Mimi, and return each layer's row in the table that its kernel reads."""
+        if isinstance(part, Convolutions):
+            return [self._causal_convolution(layer) for layer in part.chain]
+        return [self._rotary_layer(layer) for layer in part.chain]
+
+    def _causal_convolution(self, layer: CausalConv) -> list[int]:
+        conv, stride = layer.conv, layer.conv.stride[1]
+        assert conv.bias is not None
+        matrix, group = self._grouped(conv, conv.weight[:, :, 0].mT, conv.bias, stride)
+        shape = layer.inputs, conv.out_channels, layer.history, stride, layer.upsampling, group
+        return [matrix, *shape, int(layer.activation is not None), int(layer.residual)]
+
+    def _rotary_layer(self, layer: RotaryLayer) -> list[int]:
+        def scaled(linear: nn.Linear, scale: Tensor) -> int:
+            weight, bias = linear.weight * scale[:, None], linear.bias * scale
+            return self._matrix(weight, bias, linear in self._int16_layers)
+
+        return [
+            self._norm(layer.attention_norm),
+            self._linear(layer.attention.query_key_value),
+            scaled(layer.attention.output, layer.attention_scale),
+            self._norm(layer.feed_forward_norm),
+            self._linear(layer.expand),
+            scaled(layer.contract, layer.feed_forward_scale),
+        ]
+
+    def _grouped(
+        self, conv: nn.Module, weight: Tensor, bias: Tensor, stride: int = 1
+    ) -> tuple[int, int]:
+        """Write a convolution [outputs, taps, channels]. Also return the positions in one row.
+
+        A row computes several positions, from shifted copies of the weights, to fill its tiles.
+        """
+        group = TILE // math.gcd(len(weight), TILE)
+        shifts = ((0, 0, i * stride, (group - 1 - i) * stride) for i in range(group))
+        shifted = torch.cat([F.pad(weight, shift) for shift in shifts]).flatten(1)
+        return self._matrix(shifted, bias.repeat(group), conv in self._int16_layers), group
+
     def _convolution(self, module: Conv | Upsample) -> ConvolutionSpec:
         conv = module.conv
         stride = module.stride if isinstance(module, Upsample) else 0
@@ -118,13 +159,9 @@ class WeightsWriter:
         if stride:  # each `stride` outputs depend on two input frames: the previous and their own
             weight = conv.weight.unflatten(2, (2, stride)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
             bias = bias.repeat(stride)
-        # Compute several positions in one row, from shifted copies of the weights, to fill tiles.
-        group = TILE // math.gcd(len(weight), TILE)
-        shifted = torch.cat([F.pad(weight, (0, 0, i, group - 1 - i)) for i in range(group)])
+        matrix, group = self._grouped(conv, weight, bias)
         return {
-            "matrix": self._matrix(
-                shifted.flatten(1), bias.repeat(group), conv in self._int16_layers
-            ),
+            "matrix": matrix,
             "norm": self._norm(module.norm),
             "channels": conv.in_channels,
             "outputs": conv.out_channels,

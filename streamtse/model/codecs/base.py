@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from torch import Tensor, nn
 
 from streamtse.chunking import Chunking, Offline
+from streamtse.model.layers.codebooks import Codebooks
 from streamtse.specs import CodecSpec
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Codec(nn.Module):
     conditioning: ClassVar[str] = "mixture"
     # Whether a stream's first chunk needs a graph of its own.
     first_chunk_differs = False
+    # Whether it brings trained weights and codebooks of its own, whatever the model starts from.
+    pretrained: ClassVar[bool] = False
 
     @classmethod
     def require_cacheable(cls, config: "ModelConfig") -> None:
@@ -44,6 +47,16 @@ class Codec(nn.Module):
         """Map clean speech [slots, samples] to the latents that its tokens quantise."""
         raise NotImplementedError
 
+    def own_codebooks(self, codebooks: Codebooks) -> None:
+        """Fill a new model's codebooks, if the codec is pretrained."""
+
+    def targets(
+        self, target: Tensor, mixture: Tensor, codebooks: Codebooks
+    ) -> tuple[Tensor, Tensor]:
+        """What a model must learn to give: tokens [slots, frames, codebooks], and latents."""
+        tokens = codebooks.quantise(self.encode(target))
+        return tokens, codebooks(tokens)
+
     def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
         """Decode a whole signal, aligned with `mixture` [slots, samples].
 
@@ -54,6 +67,10 @@ class Codec(nn.Module):
 
     def state_shapes(self, chunking: Chunking) -> dict[str, tuple[int, ...]]:
         """The name and shape of each part of one stream's state. All start at zero."""
+        return {}
+
+    def caches(self, slots: int, chunking: Chunking | Offline) -> dict[str, Tensor]:
+        """Any further state, which `step` updates in place, as meta tensors (shapes and types)."""
         return {}
 
     def step(

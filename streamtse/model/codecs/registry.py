@@ -4,5 +4,8 @@ from typing import Any
 
 from streamtse.model.codecs.envelope import EnvelopeCodec
 from streamtse.model.codecs.funcodec import FunCodec
+from streamtse.model.codecs.mimi.codec import MimiCodec
+from streamtse.model.codecs.mimi.network import SIZES
 
 CODECS: dict[str, Any] = {"seanet": FunCodec, "envelope": EnvelopeCodec}
+CODECS |= dict.fromkeys(SIZES, MimiCodec)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from streamtse.chunking import OFFLINE_CONTEXT_SECONDS, Chunking, Offline
 from streamtse.errors import SettingError
+from streamtse.model.codecs.registry import CODECS
 from streamtse.model.startse.config import PRESETS, ModelConfig
 
 # LauraTSE's quality falls fast below this (Table I of StarTSE's paper).
@@ -23,6 +24,8 @@ class LauraConfig(ModelConfig):
         super().__post_init__()
         if self.arlm_input != "interleaved":
             raise SettingError("only StarTSE has a choice of arlm_input")
+        if CODECS[self.codec].pretrained:
+            raise SettingError(f"only StarTSE can have the codec {self.codec}")
 
     def chunking(
         self, chunk_ms: int | None, context_seconds: float | None = None

@@ -21,18 +21,15 @@ class StarAdapter(BatchAdapter):
     def __init__(self, model: StarTSE, batch: Batch, chunking: Chunking) -> None:
         self._batch, self._chunking = batch, chunking
         self._features = model.log_mel(batch.mixture), model.log_mel(batch.reference)
-        every_token = model.codebooks.quantise(self._encoded(model, batch))
-        self._latents = model.codebooks(every_token)
+        every_token, self._latents = model.codec.targets(
+            batch.target, batch.mixture, model.codebooks
+        )
         self.tokens = {"selm": every_token[..., :TOKENS_PER_FRAME]}
         self._read: dict[StarTSE, tuple[Tensor, Enrolment]] = {}
 
     @staticmethod
-    def _encoded(model: Any, batch: Batch) -> Tensor:
-        return model.codec.encode(batch.target)
-
-    @staticmethod
     def fit_untrained_codec(model: StarTSE, batches: list[Batch]) -> None:
-        frames = [StarAdapter._encoded(model, batch).flatten(0, 1) for batch in batches]
+        frames = [model.codec.encode(batch.target).flatten(0, 1) for batch in batches]
         fit_codebooks(model.codebooks.entries, torch.cat(frames))
 
     def _run(self, model: StarTSE, stage: Any, tokens: Tensor) -> Tensor:

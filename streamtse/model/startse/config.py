@@ -102,6 +102,15 @@ PRESETS = {
         selm=StackConfig(512, 8, 2048, 10),
         arlm=StackConfig(512, 8, 2048, 6),
     ),
+    "paper-mimi": ModelConfig(
+        encoder=StackConfig(512, 8, 2048, 6),
+        selm=StackConfig(512, 8, 2048, 10),
+        arlm=StackConfig(512, 8, 2048, 6),
+        dimension=512,
+        codec="mimi",
+        codebooks=2,
+        codebook_size=2048,
+    ),
     "starter": ModelConfig(
         encoder=StackConfig(160, 5, 384, 2, conv_kernel=7),
         selm=StackConfig(64, 2, 128, 1),

@@ -36,6 +36,7 @@ class Network(Model):
         self.selm = Stack(config.selm, dimension, classes, relu=True)
         self.arlm = Stack(config.arlm, dimension, dimension)
         self.codec: Codec = CODECS[config.codec](config)
+        self.codec.own_codebooks(self.codebooks)
 
     def vocabularies(self) -> dict[str, Tensor]:
         return {"selm": self.codebooks.entries[:TOKENS_PER_FRAME]}

@@ -41,7 +41,8 @@ class StarSteps(Steps):
         }
 
     def caches(self, slots: int) -> Tensors:
-        return {name: x for ring in self.rings for name, x in ring.caches(slots).items()}
+        caches = {name: x for ring in self.rings for name, x in ring.caches(slots).items()}
+        return caches | self.model.codec.caches(slots, self.chunking)
 
     def inputs(self, slots: int) -> Tensors:
         floats = self._shaped(
@@ -116,13 +117,20 @@ class StarSteps(Steps):
         block = self.model.arlm_chunk(state["context"], state["tokens"])
         memory = RingPass(self.arlm_ring, state, block.shape[1])
         latents = self.model.arlm(block, memory, self.model.codec.latent_positions(self.chunking))
-        # Once the ring is full only the block matters, so the count stays small for ever.
-        position, blocks = state["position"] + 1, self.chunking.blocks
-        # Zero, unless SELM has made a NaN, which its tokens would hide from the runtime.
-        alarm = state["logits"].mean((1, 2, 3))[:, None, None] * 0
         return {
-            "latents": latents + alarm,
+            "latents": with_alarm(latents, state["logits"]),
             **if_active(state, "last_tokens", state["tokens"][:, -1:]),
-            **if_active(state, "position", torch.where(position < 2 * blocks, position, blocks)),
+            **next_position(state, self.chunking),
             **memory.updates,
         }
+
+
+def next_position(state: State, chunking: Chunking) -> Tensors:
+    """Count a chunk. Once the ring is full only the block matters, so the count stays small."""
+    position, blocks = state["position"] + 1, chunking.blocks
+    return if_active(state, "position", torch.where(position < 2 * blocks, position, blocks))
+
+
+def with_alarm(latents: Tensor, logits: Tensor) -> Tensor:
+    """Pass on any NaN in SELM's logits, which its tokens would hide from the runtime."""
+    return latents + logits.mean((1, 2, 3))[:, None, None] * 0

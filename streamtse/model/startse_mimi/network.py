@@ -7,24 +7,32 @@ Both language models give corrections to the filtered speech's latents, which st
 untrained model is the filter heard through Mimi, and minutes of training are enough to better it.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import GRID_SAMPLES, MEL_HOP, Chunking
-from streamtse.model.base import Model
+from streamtse.chunking import GRID_SAMPLES, MEL_HOP, Chunking, Offline
+from streamtse.model.base import Expected, Model, RandomTokens
 from streamtse.model.cache.layout import Layout
 from streamtse.model.cache.sequence import WholeSequence
 from streamtse.model.codecs.mimi.codec import MimiCodec
 from streamtse.model.codecs.mimi.past import Past
-from streamtse.model.layers.features import MEL_BANDS, Features, decibels, full_precision
+from streamtse.model.layers.features import (
+    MEL_BANDS,
+    Features,
+    after_silence,
+    decibels,
+    full_precision,
+)
 from streamtse.model.layers.stack import Memory, Stack
 from streamtse.model.startse.network import StarTSE
 from streamtse.model.startse_mimi.config import MimiConfig
 from streamtse.model.startse_mimi.latent_space import LatentSpace
 
+FILTER = "filter_"  # begins the names of the filter's graphs, state and stages
 HOPS_PER_FRAME = GRID_SAMPLES // MEL_HOP
 MEL_CENTRE_DB, MEL_UNIT_DB = -40.0, 20.0
 PEAK_MEL_DB = 12.0  # about the loudest band of speech at Mimi's level
@@ -101,13 +109,17 @@ class StarTSEMimi(Model):
         correction = self.selm(self._with_tokens(context, previous), memory)
         return self.space.logits(latents + CORRECTION_GAIN * self.space.unit * correction)
 
-    def refine(self, context: Tensor, latents: Tensor, tokens: Tensor, memory: Memory) -> Tensor:
+    def refine(
+        self, context: Tensor, latents: Tensor, tokens: Tensor | None, memory: Memory
+    ) -> Tensor:
         """Give h(t) [slots, frames, width + 5]: Mimi's latents, then each hop's gain as a logit.
 
         The ARLM is narrower than the latents, so it could not cancel them by adding. It scales
         them too, and the gains let it silence a pause.
         """
-        outputs = self.arlm(self._with_tokens(context, tokens) if self.selm else context, memory)
+        outputs = self.arlm(
+            context if tokens is None else self._with_tokens(context, tokens), memory
+        )
         added, scaled, gains = outputs.split([latents.shape[2]] * 2 + [HOPS_PER_FRAME], 2)
         correction = self.space.unit * (added + scaled * self.space.standardised(latents))
         return torch.cat([latents + CORRECTION_GAIN * correction, gains], 2)
@@ -122,6 +134,13 @@ class StarTSEMimi(Model):
         return torch.cat([context, self.space.standardised(self.codec.mimi.codebooks(tokens))], 2)
 
     # The whole-sequence forward, stage by stage.
+
+    def kept(self, latents: Tensor, spectrum: Tensor, chunking: Chunking) -> Tensor:
+        """The filter's output for its `latents`, which lags by one hop, as in a stream."""
+        codec: Any = self.filter.codec
+        with full_precision(spectrum):
+            logits = codec.filter_logits(latents, spectrum)
+        return codec.synthesise(latents, spectrum, logits, chunking.mel_frames)[:, :-MEL_HOP]
 
     def context(self, filtered: Filtered, chunking: Chunking) -> Tensor:
         """Encode a whole mixture, masked as a stream would see it."""
@@ -140,4 +159,45 @@ class StarTSEMimi(Model):
     ) -> Tensor:
         """Give h(t) for a whole mixture."""
         memory = WholeSequence(self.layouts(chunking)["arlm"], context)
-        return self.refine(context, latents, tokens, memory)
+        return self.refine(context, latents, tokens if self.selm else None, memory)
+
+    def expected(
+        self,
+        mixture: Tensor,
+        reference: Tensor,
+        tokens: Mapping[str, Tensor],
+        chunking: Chunking | Offline,
+    ) -> Expected:
+        assert isinstance(chunking, Chunking)
+        voice = self.padded_reference(reference)
+        inner = self.filter(mixture, *voice, tokens[f"{FILTER}tokens"], chunking)
+        spectrum = self.features.spectrum(after_silence(mixture))
+        kept = self.kept(inner.latents, spectrum, chunking)
+        filtered = self.analyse(mixture, spectrum, inner.latents, kept, Past())
+        context = self.context(filtered, chunking)
+        inputs: Any = context, filtered.latents, tokens.get("tokens"), chunking
+        stages = {f"{FILTER}logits": inner.logits, "context": context}
+        stages |= {"logits": self.logits(*inputs)} if self.selm else {}
+        prefixes = {f"{FILTER}selm": inner.enrolment.selm, f"{FILTER}arlm": inner.enrolment.arlm}
+        return Expected(stages | {"latents": self.refined(*inputs)}, prefixes)
+
+    def decode_stages(
+        self, stages: Mapping[str, Tensor], mixture: Tensor, chunking: Chunking | Offline
+    ) -> Tensor:
+        samples = self.speak(stages["latents"], self.codec.scales(mixture, Past()), Past())
+        delay = self.codec.spec.delay
+        return F.pad(self.codec.aligned(samples, mixture, chunking), (delay, -delay))
+
+    def calibration_forward(
+        self, mixture: Tensor, reference: Tensor, chunking: Chunking, draw: RandomTokens
+    ) -> None:
+        tokens = {
+            name: draw(spec.codebook_size, (len(mixture), mixture.shape[1] // spec.hop, 2))
+            for name, spec in (
+                ("tokens", self.codec_spec),
+                (f"{FILTER}tokens", self.filter.codec_spec),
+            )
+        }
+        self.decode_stages(
+            self.expected(mixture, reference, tokens, chunking)[0], mixture, chunking
+        )

@@ -6,27 +6,37 @@ and the two resamplers add to the delay.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from streamtse.chunking import GRID_SAMPLES, MEL_HOP, SAMPLE_RATE, Chunking
+from streamtse.chunking import GRID_SAMPLES, MEL_HOP, SAMPLE_RATE, Chunking, Offline
+from streamtse.errors import SettingError
+from streamtse.model.cache.ring import Tensors
 from streamtse.model.codecs.base import Codec
+from streamtse.model.codecs.level import limit
 from streamtse.model.codecs.mimi.network import BOOKS, MIMI_RATE, SIZES
 from streamtse.model.codecs.mimi.past import Past, Shapes
 from streamtse.model.codecs.mimi.resampler import RESAMPLER_DELAY, Resampler
 from streamtse.model.codecs.mimi.weights import frozen_mimi
-from streamtse.model.layers.features import decibels, recent_peak
+from streamtse.model.layers.codebooks import Codebooks
+from streamtse.model.layers.features import after_silence, decibels, recent_peak
 from streamtse.specs import CodecSpec
 
 # Mimi hears the mixture's loudest recent hop at this RMS, but amplified by no more than this.
 PEAK_RMS, MAX_BOOST_DB = 0.2, 30.0
 ROUND_TRIP = 2 * RESAMPLER_DELAY
+# A hop of the output may be this many times as loud as the mixture's. Mimi is not exact to a hop.
+HEADROOM = 2.0
 
 
 class MimiCodec(Codec):
     """Its latents are Mimi's, unquantised. Checkpoints leave its weights out."""
+
+    pretrained = True
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -56,6 +66,52 @@ class MimiCodec(Codec):
         """Decode [slots, frames, width] to [slots, samples], which lag by `spec.delay`."""
         samples = self.downsample(self.mimi.decoder(latents, past), past)
         return samples * past.prepend("mimi.scale", _ramps(scales), ROUND_TRIP)[:, :-ROUND_TRIP]
+
+    def limited(self, samples: Tensor, mixture: Tensor, chunk: int) -> Tensor:
+        """Hold decoded `samples` near the level of `mixture`, which has the hop before them too.
+
+        Whatever the latents, silence then stays silent. Each `chunk` samples are limited alone.
+        """
+        pair = (x.reshape(-1, chunk) for x in (samples, HEADROOM * mixture[:, :-MEL_HOP]))
+        return limit(*pair).view_as(samples)
+
+    def aligned(self, samples: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
+        """Limit a whole decoded signal as a stream would, and undo its delay."""
+        assert isinstance(chunking, Chunking)
+        samples = self.limited(samples, after_silence(mixture), chunking.samples)
+        return F.pad(samples, (-self.spec.delay, self.spec.delay))
+
+    def own_codebooks(self, codebooks: Codebooks) -> None:
+        entries = self.mimi.codebooks.entries
+        if codebooks.entries.shape != entries.shape:
+            count, size, width = entries.shape
+            raise SettingError(
+                f"Mimi needs codebooks = {count}, codebook_size = {size} and dimension = {width}."
+            )
+        codebooks.entries.copy_(entries)
+
+    def targets(
+        self, target: Tensor, mixture: Tensor, codebooks: Codebooks
+    ) -> tuple[Tensor, Tensor]:
+        delayed = after_silence(target)[:, :-MEL_HOP]
+        latents = self.analyse(delayed, self.scales(mixture, Past()), Past())
+        return codebooks.quantise(latents), latents
+
+    def decode(self, latents: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
+        samples = self.synthesise(latents, self.scales(mixture, Past()), Past())
+        return self.aligned(samples, mixture, chunking)
+
+    def step(
+        self, latents: Tensor, conditioning: Tensor, state: Mapping[str, Tensor], first: bool
+    ) -> tuple[Tensor, Tensors]:
+        past = Past(state)
+        samples = self.synthesise(latents, self.scales(conditioning[:, MEL_HOP:], past), past)
+        samples = self.limited(samples, conditioning, samples.shape[1])
+        return F.pad(samples, (0, self.spec.delay)), past.updates  # there is nothing to overlap
+
+    def caches(self, slots: int, chunking: Chunking | Offline) -> Tensors:
+        assert isinstance(chunking, Chunking)
+        return self.mimi.decoder.caches(slots, self.frames(chunking))
 
     def encoder_shapes(self) -> Shapes:
         """The state that `analyse` needs for one stream, apart from its caches."""

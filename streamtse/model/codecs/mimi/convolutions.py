@@ -60,9 +60,20 @@ class Convolutions(nn.Module):
         layers = enumerate(self.chain)
         return {f"{self.name}.{i}": (x.inputs, 1, x.history) for i, x in layers if x.history}
 
+    @property
+    def history_size(self) -> int:
+        """The numbers in all of one stream's state."""
+        return sum(layer.inputs * layer.history for layer in self.chain)
+
     def caches(self, slots: int) -> dict[str, Tensor]:
         """State that is updated in place. Only the CPU's kernel keeps its history so."""
         return {}
+
+    def output_shape(self, time: int) -> tuple[int, int]:
+        """The time steps and channels that so many steps of input become."""
+        for layer in self.chain:
+            time = time // layer.conv.stride[1] * layer.upsampling
+        return time, self.chain[-1].conv.out_channels
 
     def forward(self, x: Tensor, past: Past) -> Tensor:
         """Map [slots, time, inputs] to FP32 [slots, time at the new rate, outputs]."""

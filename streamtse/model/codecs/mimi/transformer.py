@@ -121,12 +121,18 @@ class Transformer(nn.Module):
         return self.cached(x, chunk.long(), _rotation(angles[:, :-1]), past)
 
     def cached(self, x: Tensor, chunk: Tensor, rotation: Tensor, past: Past) -> Tensor:
-        """Run the layers on chunk number `chunk` [slots], through their KV caches."""
+        """Mask chunk number `chunk` [slots] against the ring, and run the layers on it."""
         layout = self.layout(x.shape[1])
         keys, start = layout.ring_positions(chunk), chunk % layout.blocks * layout.block
         behind = (chunk[:, None] - keys.chunk) * layout.block - keys.offset
         behind = torch.where(keys.chunk >= 0, behind, self.window)  # not yet written
         mask = self._mask(behind[:, None] + torch.arange(layout.block, device=x.device)[:, None])
+        return self.run_layers(x, rotation, mask, start, past)
+
+    def run_layers(
+        self, x: Tensor, rotation: Tensor, mask: Tensor, start: Tensor, past: Past
+    ) -> Tensor:
+        """Run the layers, writing their KV caches from row `start` [slots] on."""
 
         def remember(index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             names = f"{self.name}.{index}.key", f"{self.name}.{index}.value"
