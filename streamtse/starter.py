@@ -3,4 +3,5 @@
 from pathlib import Path
 
 STARTER_CHECKPOINT = Path(__file__).parent / "data" / "starter.safetensors"
+MIMI_CHECKPOINT = Path(__file__).parent / "data" / "startse-mimi.safetensors"
 DEMO_RECORDINGS = Path(__file__).parent / "data" / "demo"

@@ -27,12 +27,12 @@ MAX_FP16_ERROR = 2e-3
 MAX_INT8_ERROR = 2.5e-2
 # Below this many weights, a convolution in INT8 adds error and saves almost no time.
 MIN_INT8_CONV_WEIGHTS = 90_000
-# These linear layers are never INT8: their error would reach every later layer, and they take only
-# a small part of the time.
-SENSITIVE_LAYERS = (
-    r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
-    r"|(filter|hops)\..*|codec\.mimi\.\w+\.(input|output)"
-)
+# These layers are never INT8: their error would reach every later layer, and they take only a small
+# part of the time.
+SENSITIVE_LAYERS = r"\w+\.(input|frames)|(encoder|arlm)\.output|encoder\.wavlm\..*"
+# Nor are these. INT8 weights in Mimi's convolutions change its samples by 3% in each half, and the
+# CPU's kernels are as quick with INT16.
+SENSITIVE_AROUND_MIMI = r"(filter|hops)\..*|codec\.mimi\.\w+\.(input|output|convolutions\..*)"
 # Smaller stacks, or a smaller codec, take too little time to be worth loading Numba for.
 MIN_FUSED_WEIGHTS = 1_000_000
 
@@ -123,6 +123,8 @@ def _fp16_fault(found: LayerAudit) -> str | None:
 
 
 def _gains_from_int8(name: str, layer: nn.Module, is_fused: bool) -> bool:
+    if re.fullmatch(SENSITIVE_AROUND_MIMI, name):
+        return False
     if isinstance(layer, nn.Linear):
         return not re.fullmatch(SENSITIVE_LAYERS, name)
     return is_fused and sum(map(torch.numel, layer.parameters())) >= MIN_INT8_CONV_WEIGHTS

@@ -8,16 +8,21 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor, nn
 
 from streamtse.errors import CheckpointError
 from streamtse.io.files import staged
 from streamtse.model.base import Config, Model
 from streamtse.model.families import ALL_PRESETS, config_from, network_for
-from streamtse.starter import STARTER_CHECKPOINT
+from streamtse.starter import MIMI_CHECKPOINT, STARTER_CHECKPOINT
 
 FORMAT_VERSION = 1
-RANDOM_MODELS = {f"{name}-random": x for name, x in ALL_PRESETS.items() if name != "starter"}
-NAMED_MODELS = ("starter", "lauratse", *RANDOM_MODELS)
+SHIPPED_MODELS = {"starter": STARTER_CHECKPOINT, "startse-mimi": MIMI_CHECKPOINT}
+RANDOM_MODELS = {
+    f"{name}-random": x for name, x in ALL_PRESETS.items() if name not in SHIPPED_MODELS
+}
+NAMED_MODELS = (*SHIPPED_MODELS, "lauratse", *RANDOM_MODELS)
+FILTER_WEIGHTS = "filter."
 
 
 def random_model(config: Config, seed: int = 0) -> Any:
@@ -29,9 +34,28 @@ def random_model(config: Config, seed: int = 0) -> Any:
 
 def save_checkpoint(model: Model, path: Path, dtype: torch.dtype = torch.float32) -> None:
     """Write a model's config and its weights, as `dtype`, to `path` in one atomic step."""
+    _write(model, model.state_dict(), path, dtype)
+
+
+def save_without_starter(model: Model, path: Path) -> None:
+    """Write a model whose filter is this release's starter, leaving that out, as the package does.
+
+    Such a file opens only beside that starter, so users' checkpoints never take this form.
+    """
+    starter = weights_hash(load_checkpoint(STARTER_CHECKPOINT))
+    if weights_hash(model.get_submodule(FILTER_WEIGHTS[:-1])) != starter:
+        raise CheckpointError("This model's filter is not the starter. Train it on the starter.")
+    own = {k: x for k, x in model.state_dict().items() if not k.startswith(FILTER_WEIGHTS)}
+    _write(model, own, path, torch.float16, starter_sha256=starter)
+
+
+def _write(
+    model: Model, weights: dict[str, Tensor], path: Path, dtype: torch.dtype, **facts: str
+) -> None:
     config = dataclasses.asdict(model.config)
     header = {"format_version": FORMAT_VERSION, "config": config, "untrained": model.untrained}
-    tensors = {name: x.to("cpu", dtype).contiguous() for name, x in model.state_dict().items()}
+    header |= facts
+    tensors = {name: x.to("cpu", dtype).contiguous() for name, x in weights.items()}
     with staged(path) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {"streamtse": json.dumps(header)}))
 
@@ -48,7 +72,10 @@ def load_checkpoint(path: Path) -> Model:
                 )
             model = random_model(config_from(header["config"]))
             model.untrained = header.get("untrained", False)
-            model.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if "starter_sha256" in header:
+                weights |= _starter_weights(path, header["starter_sha256"])
+            model.load_state_dict(weights)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise CheckpointError(
             f"{path} is damaged or is not a streamtse checkpoint ({' '.join(str(error).split())}). "
@@ -57,15 +84,25 @@ def load_checkpoint(path: Path) -> Model:
     return model
 
 
+def _starter_weights(path: Path, sha256: str) -> dict[str, Tensor]:
+    starter = load_checkpoint(STARTER_CHECKPOINT)
+    if weights_hash(starter) != sha256:
+        raise CheckpointError(
+            f"{path} was copied from a release with another starter, which it needs. Install that "
+            "release, or use --model startse-mimi."
+        )
+    return starter.state_dict(prefix=FILTER_WEIGHTS)
+
+
 def load_model(name: str) -> Model:
-    """Load `starter`, `lauratse`, a seeded preset such as `paper-random`, or a checkpoint file."""
+    """Load one of NAMED_MODELS, or a checkpoint file."""
     if name in RANDOM_MODELS:
         return random_model(RANDOM_MODELS[name])
     if name == "lauratse":
         from streamtse.model.checkpoints.hub import released_lauratse
 
         return load_checkpoint(released_lauratse())
-    path = STARTER_CHECKPOINT if name == "starter" else Path(name)
+    path = SHIPPED_MODELS.get(name, Path(name))
     if not path.is_file():
         raise CheckpointError(
             f"There is no model or checkpoint file {name}. "
@@ -74,7 +111,7 @@ def load_model(name: str) -> Model:
     return load_checkpoint(path)
 
 
-def weights_hash(model: Model) -> str:
+def weights_hash(model: nn.Module) -> str:
     """Return the SHA-256 of the weights and their names, by which a bundle knows its model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):

@@ -96,10 +96,10 @@ class StarTSEMimi(Model):
             hops = torch.cat([*(self.log_mel(x, scales) for x in (spectrum, kept)), latents], 2)
         return Filtered(self.codec.analyse(filtered, scales, past), hops, scales)
 
-    def encode(self, filtered: Filtered, memory: Memory) -> Tensor:
-        """Give C(t), [slots, frames, dimension]."""
-        hops = self.hops(filtered.hops).float().unflatten(1, (-1, HOPS_PER_FRAME)).flatten(2)
-        return self.encoder(torch.cat([self.space.standardised(filtered.latents), hops], 2), memory)
+    def encode(self, latents: Tensor, hops: Tensor, memory: Memory) -> Tensor:
+        """Give C(t) [slots, frames, dimension], from those two fields of a `Filtered`."""
+        hops = self.hops(hops).float().unflatten(1, (-1, HOPS_PER_FRAME)).flatten(2)
+        return self.encoder(torch.cat([self.space.standardised(latents), hops], 2), memory)
 
     def next_logits(
         self, context: Tensor, latents: Tensor, previous: Tensor, memory: Memory
@@ -145,7 +145,7 @@ class StarTSEMimi(Model):
     def context(self, filtered: Filtered, chunking: Chunking) -> Tensor:
         """Encode a whole mixture, masked as a stream would see it."""
         memory = WholeSequence(self.layouts(chunking)["encoder"], filtered.latents)
-        return self.encode(filtered, memory)
+        return self.encode(filtered.latents, filtered.hops, memory)
 
     def logits(
         self, context: Tensor, latents: Tensor, tokens: Tensor, chunking: Chunking

@@ -1,7 +1,8 @@
 """A StarTSE on Mimi as cached steps of fixed shape.
 
 A chunk first goes through the filter's own graphs, whose names and state begin with `filter_`. It
-then goes through `encoder`, `selm_prefill`, `selm_step` for each further frame, `arlm` and `codec`.
+then goes through `mimi_encoder`, `encoder`, `selm_prefill`, `selm_step` for each further frame,
+`arlm` and `codec`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,7 @@ from streamtse.model.steps import State, Steps, at_frame
 
 # What the runtime writes, for the filter and the rest alike.
 SHARED = ("reference", "reference_frames", "samples", "uniform", "top_k", "active")
+FILTERED = ("mimi_latents", "hops", "scales")
 
 
 def _outer_name(name: str) -> str:
@@ -72,7 +74,7 @@ class MimiSteps(Steps):
         """The graphs to run, in order, for a voice, for a first chunk and for each later one."""
         selm = ["selm_prefill", *["selm_step"] * (self.frames - 1)] if self.model.selm else []
         filtering = [FILTER + graph for graph in self.filter.programs()["next"]]
-        chunk = [*filtering, "encoder", *selm, "arlm", "codec"]
+        chunk = [*filtering, "mimi_encoder", "encoder", *selm, "arlm", "codec"]
         return {"enroll": ["enroll"], "first": chunk, "next": chunk}
 
     def caches(self, slots: int) -> Tensors:
@@ -105,19 +107,18 @@ class MimiSteps(Steps):
     filter_arlm = partialmethod(_filter, "arlm")
     filter_codec = partialmethod(_filter, "codec")
 
-    def encoder(self, state: State) -> Tensors:
-        """Encode the filtered chunk, with Mimi as `mimi_latents` and then as `context`."""
+    def mimi_encoder(self, state: State) -> Tensors:
+        """Read the filtered chunk, as the fields of a `Filtered`."""
         past, inner = Past(state), _FilterState(state)
         heard = inner["spectrum"], inner["latents"], inner["output"]
         filtered = self.model.analyse(state["samples"], *heard, past)
+        return dict(zip(FILTERED, filtered, strict=True)) | self._for_active(state, past.updates)
+
+    def encoder(self, state: State) -> Tensors:
+        """Encode the chunk as `context`."""
         memory = RingPass(self.rings["encoder"], state, self.frames)
-        return {
-            "context": self.model.encode(filtered, memory),
-            "mimi_latents": filtered.latents,
-            "scales": filtered.scales,
-            **self._for_active(state, past.updates),
-            **memory.updates,
-        }
+        context = self.model.encode(state["mimi_latents"], state["hops"], memory)
+        return {"context": context, **memory.updates}
 
     def selm_prefill(self, state: State) -> Tensors:
         """Draw the first frame's tokens, which follow the previous chunk's last."""
