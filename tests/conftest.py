@@ -141,5 +141,11 @@ def all_threads(monkeypatch):
 
 
 @pytest.fixture
+def hub(monkeypatch):
+    """For tests that download. The client overflows on a timeout of weeks, which some hosts set."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 300)
+
+
+@pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

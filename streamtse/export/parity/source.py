@@ -14,7 +14,7 @@ def source_model(manifest: Manifest, name: str | None = None) -> Model:
     try:
         model = load_model(name)
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot load {name}, this bundle's model. {cure}") from error
+        raise CheckpointError(f"Cannot load {name}, this bundle's model. {error} {cure}") from error
     same_config = model.config == config_from(manifest.config)
     if not same_config or weights_hash(model) != manifest.weights_sha256:
         raise CheckpointError(f"{name} is not the model in this bundle. {cure}")
