@@ -66,7 +66,9 @@ def test_kernels_match_pytorch_and_any_number_of_threads_agree(fused, kind):
     assert max(worst_errors(folder).values()) <= 2e-2
     one, three = (Extractor(folder, threads=threads) for threads in (1, 3))
     assert "fused kernels" in three.backend.description
-    three.backend.pieces._sessions = one.backend.pieces._sessions  # only the kernels' may differ
+    three.backend.partitioned._sessions = (
+        one.backend.partitioned._sessions
+    )  # only the kernels' may differ
     three.backend.sessions = one.backend.sessions
     np.testing.assert_array_equal(*(x.extract(MIXTURE[:9_000], VOICE) for x in (one, three)))
 
@@ -76,8 +78,8 @@ def test_streams_in_a_batch_get_what_they_would_alone(fused):
     voices = [Voice(REFERENCE[:length]) for length in (17_000, 20_000, 40_000)]
     jobs = [(MIXTURE[9_000 * i :][: 30_000 - 5_000 * i], x) for i, x in enumerate(voices)]
     alone, sizes = [extractor.extract(*job) for job in jobs], set()
-    decode = extractor.backend.pieces.kernels.decode
-    extractor.backend.pieces.kernels.decode = lambda *x: (sizes.add(len(x[1])), decode(*x))
+    decode = extractor.backend.partitioned.kernels.decode
+    extractor.backend.partitioned.kernels.decode = lambda *x: (sizes.add(len(x[1])), decode(*x))
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(lambda job: extractor.extract(*job), jobs * 4))
     assert max(sizes) > 1
@@ -103,7 +105,7 @@ def test_the_decode_loop_samples_as_the_model_does_whether_steps_run_together_or
 def test_the_end_token_is_drawn_only_as_published(fused):
     extractor = Extractor(fused("offline"), threads=1)
     logits = extractor.backend.manifest.fused.stacks["selm"]["vocabulary"]["logits"]
-    floats = extractor.backend.pieces.kernels.memory[logits + HEADER_BYTES :].view(np.float32)
+    floats = extractor.backend.partitioned.kernels.memory[logits + HEADER_BYTES :].view(np.float32)
     floats[2 * TILE + 32] = 50  # the bias of the first book's end
     assert len(extractor.extract_as_published(MIXTURE[:9_000], REFERENCE[:30_000])) == 640
     assert extractor.extract(MIXTURE[:9_000], VOICE)[-640:].any()
@@ -116,7 +118,7 @@ def test_the_end_token_is_drawn_only_as_published(fused):
 def test_tokens_do_not_hide_a_nan(fused, kind, stack):
     extractor = Extractor(fused(kind), threads=1)
     norm = extractor.backend.manifest.fused.stacks[stack]["shape"]["output_norm"]
-    extractor.backend.pieces.kernels.memory[norm:].view(np.float32)[0] = np.nan
+    extractor.backend.partitioned.kernels.memory[norm:].view(np.float32)[0] = np.nan
     with pytest.raises(BackendError, match="NaN"):
         extractor.extract(MIXTURE[:9_000], VOICE)
 
@@ -133,9 +135,9 @@ def test_the_codec_matches_at_any_length_and_spreads_a_nan(fused, frames):
     latents = np.random.default_rng(frames).normal(3, 1, (1, frames, 16)).astype(np.float32)
     with torch.no_grad():
         expected = source_model(backend.manifest).codec.decoder(torch.tensor(latents)).numpy()
-    assert relative_error(backend.pieces.kernels.seanet({}, latents), expected) < 5e-3
+    assert relative_error(backend.partitioned.kernels.seanet({}, latents), expected) < 5e-3
     latents[0, -1, -1] = np.nan
-    assert np.isnan(backend.pieces.kernels.seanet({}, latents)).all()
+    assert np.isnan(backend.partitioned.kernels.seanet({}, latents)).all()
 
 
 @numba.njit(**OPTIONS)

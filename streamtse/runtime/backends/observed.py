@@ -10,7 +10,7 @@ Observer = Callable[[str, Workspace, Callable[[], None]], None]
 
 
 class ObservedBackend(BackendBase):
-    """While `observer` is None, programs run whole, as they do for users."""
+    """Wraps a backend, so that an observer sees each graph run. With none, programs run whole."""
 
     def __init__(self, backend: Backend, observer: Observer | None = None) -> None:
         self.manifest, self.description = backend.manifest, backend.description

@@ -36,7 +36,7 @@ class _Job:
 
 
 class ChunkLoop:
-    """One stream's state at the model's rate. Whole chunks go in."""
+    """Runs one stream's chunks through the bundle's programs, in a slot of its own."""
 
     def __init__(
         self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int

@@ -15,7 +15,7 @@ from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import Array, BackendBase, corner, on_the_cpu
 from streamtse.runtime.backends.onnx_cpu import ENTRY
 from streamtse.runtime.backends.onnx_cpu.session import Session, open_session, run_session
-from streamtse.runtime.backends.onnx_cpu.subgraphs import Pieces
+from streamtse.runtime.backends.onnx_cpu.subgraphs import PartitionedGraphs
 from streamtse.runtime.forking import repair_after_fork
 from streamtse.runtime.manifest import MANIFEST, Manifest
 
@@ -40,11 +40,11 @@ class OnnxBackend(BackendBase):
             threads = self.workers
         self.description = f"ONNX Runtime {ort.__version__} {on_the_cpu(threads)}"
         graphs = [*manifest.graphs, *manifest.batched.values()]
-        self.pieces, threads = None, threads // self.workers
+        self.partitioned, threads = None, threads // self.workers
         if fused := manifest.fused:
-            # A chunk's pieces are too small to wake a second thread for.
+            # A chunk's subgraphs are too small to wake a second thread for.
             load = partial(self._load, threads=threads if manifest.sizes else 1)
-            self.pieces = Pieces(folder, fused, threads, load)
+            self.partitioned = PartitionedGraphs(folder, fused, threads, load)
             self.description += ", with fused kernels"
             graphs = [name for name in graphs if name not in fused.calls]
         self.sessions = {name: self._load(name, threads) for name in graphs}
@@ -84,7 +84,7 @@ def _reload(load: Callable[[], Any], folder: Path, loaded: bytes | None) -> ort.
 
 
 class OnnxWorkspace:
-    """Threads may use different slots of a CPU bundle at once."""
+    """A `Workspace` of NumPy buffers. Threads may use different slots of it at once."""
 
     def __init__(self, backend: OnnxBackend, graphs: list[str]) -> None:
         self._backend, self._manifest = backend, backend.manifest
@@ -117,9 +117,10 @@ class OnnxWorkspace:
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         for graph, repeats in itertools.groupby(graphs):
-            count, pieces = len(list(repeats)), self._backend.pieces
-            if pieces and pieces.decodes(graph):
-                pieces.decode(graph, self._manifest.graphs[graph], self._part(graph, slots), count)
+            count, partitioned = len(list(repeats)), self._backend.partitioned
+            if partitioned and partitioned.decodes(graph):
+                buffers = self._part(graph, slots)
+                partitioned.decode(graph, self._manifest.graphs[graph], buffers, count)
                 continue
             for part in self._parts(graph, slots) * count:
                 if (graph, part) not in self._bound:
@@ -139,11 +140,12 @@ class OnnxWorkspace:
         return {name: self._arrays[name][slots.start : slots.stop] for name in names}
 
     def _bind(self, graph: str, slots: range) -> Callable[[], None]:
-        spec, twins = self._manifest.graphs[graph], self._manifest.batched if slots[1:] else {}
-        part, pieces = self._part(graph, slots), self._backend.pieces
-        if pieces and graph in pieces.graphs:
-            return partial(pieces.run, graph, spec, part)
-        session = self._backend.sessions[twins.get(graph, graph)].get()
+        spec = self._manifest.graphs[graph]
+        batched = self._manifest.batched if len(slots) > 1 else {}
+        part, partitioned = self._part(graph, slots), self._backend.partitioned
+        if partitioned and graph in partitioned.graphs:
+            return partial(partitioned.run, graph, spec, part)
+        session = self._backend.sessions[batched.get(graph, graph)].get()
         binding = session.io_binding()
         for name in (*spec.inputs, *spec.outputs, *spec.updates, *spec.in_place):
             x = part[spec.in_place.get(name, name)]

@@ -18,7 +18,7 @@ def _ports(session: Session) -> list[list[str]]:
     return [[port.name for port in side] for side in sides]
 
 
-class Pieces:
+class PartitionedGraphs:
     """The ONNX subgraphs and fused kernels of a bundle's partitioned graphs."""
 
     def __init__(
