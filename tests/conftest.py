@@ -1,15 +1,16 @@
 import gc
 import hashlib
 import os
+import subprocess
 import sys
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from onnxscript import TracedOnnxFunction
-from support import SMALL_SM89, export, weights_file
+from shortcuts import shorten_exports, shorten_triton_interpreter
+from support import ONE_LAYER, SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
 from streamtse.cli.default_bundle import starter_or
@@ -22,8 +23,16 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
-# For each graph, the exporter parses the source of all its operators again: a sixth of an export.
-TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.fget))
+shorten_exports()
+shorten_triton_interpreter()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_garbage_collection():
+    """Keep the collector from walking all that the test files imported, half a second each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +68,22 @@ def bundle(shared_folder):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def exported_in_a_process(shared_folder):
+    """A tiny INT8 `bundle` for four streams, beside the `stdout` and `stderr` of its export."""
+    folder = shared_folder / "exported-in-a-process"
+    program = "from streamtse.cli.export import export_engines; export_engines()"
+    options = "--model tiny-random --chunk 160 --context 0.32 --max-streams 4 --gpu none"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "bundle").exists():
+            folder.mkdir(exist_ok=True)
+            command = [sys.executable, "-c", program, *options.split(), "-o", folder / "bundle"]
+            with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
+                result = subprocess.run(command, stdout=stdout, stderr=stderr)
+            assert result.returncode == 0, (folder / "stderr").read_text()
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -130,7 +155,13 @@ def engines(bundle):
 def volta(bundle):
     """Opset-20 graphs, as both the V100 and ONNX Runtime's CUDA provider use."""
     options = ("--context", 0.32, "--backend", "onnx", "--gpu", "sm70")
-    return bundle("tiny-random", 160, "fp16", *options, codec="envelope")
+    return bundle("tiny-random", 160, "fp16", *options, codec="envelope", **ONE_LAYER)
+
+
+@pytest.fixture
+def all_fused(monkeypatch):
+    """Have INT8 exports use the CPU's kernels for tiny models too. That takes a third as long."""
+    monkeypatch.setattr("streamtse.calibration.plan.MIN_FUSED_WEIGHTS", 0)
 
 
 @pytest.fixture

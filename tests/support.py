@@ -31,6 +31,8 @@ HER_VOICE = Voice.load(DEMO_RECORDINGS / "woman-reference.ogg")
 # Short chunks and a ring of two, for GPU bundles: quick to build, and quick to wrap.
 SMALL_SM89 = ("--context", 0.32, "--gpu", "sm89")
 TINY = vars(PRESETS["tiny"])
+# An export's cost follows its layers. Use this where another test has the same kind with two.
+ONE_LAYER = {"selm": StackConfig(32, 2, 32, 1), "arlm": StackConfig(16, 2, 32, 1)}
 LAURA = {"family": "lauratse", "encoder": StackConfig(16, 2, 32, 1)}
 
 

@@ -1,6 +1,7 @@
 """`bench-rtf` reports what it ran. No test here asserts a speed."""
 
 import json
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -58,7 +59,7 @@ def test_the_roofline_is_the_slower_of_reading_and_multiplying(
 
 
 def test_all_baselines_runs_compiled_graphs_and_an_fp32_bundle(bundle, monkeypatch):
-    graph_runs = []
+    graph_runs, traced = [], bundle()
 
     def run_captured_graph(graph, example_inputs, **options):
         def run(*inputs):
@@ -67,9 +68,14 @@ def test_all_baselines_runs_compiled_graphs_and_an_fp32_bundle(bundle, monkeypat
 
         return run
 
+    def already_traced(model, name, chunking, target, plan, folder):
+        assert (chunking, target.precision) == (read_manifest(traced).chunking, "fp32")
+        return read_manifest(shutil.copytree(traced, folder, dirs_exist_ok=True))
+
     # torch.compile really captures the steps. Only Inductor's C++ build, of minutes, is left out.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=run_captured_graph))
     monkeypatch.setattr(timing, "STAGE_CHUNKS", 1)
+    monkeypatch.setattr("streamtse.export.bundle._write_graphs", already_traced)
     result = bench("--bundle", bundle(), "--count", 1, "--threads", 1, "--all-baselines")
     names = [line.partition("x ")[2] for line in result.stdout.splitlines()[-3:]]
     assert names == ["PyTorch eager", "torch.compile", "ONNX FP32"]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -174,6 +175,8 @@ def test_kernels_are_kept_only_if_right_and_faster(
     manifest, said = read_manifest(copy), []
     if faulty:
         del manifest.kernels.launches[4]
+    elif kernel_ms > 2:  # the first case checks these same kernels, which is slow to simulate
+        monkeypatch.setattr(gpu_build, "check_against_saved", lambda *_: Mock(passed=True))
     timer = lambda backend: kernel_ms if "kernels" in backend.description else 2  # noqa: E731
     monkeypatch.setattr(gpu_build, "chunk_ms", timer)
     gpu_build.choose_kernels(copy, manifest, Extractor(copy).backend, Device(0), said.append)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import onnx
 import pytest
-from support import SMALL_SM89, assert_refused, export, tiny_model, worst_errors
+from support import ONE_LAYER, SMALL_SM89, assert_refused, export, tiny_model, worst_errors
 
 from streamtse import BackendError
 from streamtse.calibration.plan import calibrate
@@ -66,7 +66,7 @@ def test_volta_graphs_keep_to_opset_20(volta):
 
 
 def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path):
-    model, chunking = tiny_model(codec="envelope"), Chunking(160, 0.32)
+    model, chunking = tiny_model(codec="envelope", **ONE_LAYER), Chunking(160, 0.32)
     plan = calibrate(model, chunking, "int8", on_gpu=True)
     target = Target("tensorrt", "sm89", "int8")
     manifest = exporter._write_graphs(model, "tiny", chunking, target, plan, tmp_path)

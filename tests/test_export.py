@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
-from support import ROOT, assert_refused, cli, export, weights_file, worst_errors
+from support import ONE_LAYER, ROOT, assert_refused, cli, export, weights_file, worst_errors
 
 from streamtse import BundleError, Extractor
 from streamtse.chunking import DynamicAxis
@@ -51,17 +50,12 @@ def test_a_step_that_fixes_a_dynamic_axis_is_refused():
         export_function(lambda x: x + torch.ones(8), spec, {"length": 16})
 
 
-def test_an_export_prints_no_warnings_and_stores_no_paths(tmp_path):
+def test_an_export_prints_no_warnings_and_stores_no_paths(exported_in_a_process):
     """In a process of its own, as PyTorch gives some warnings only once."""
-    command = "from streamtse.cli.export import export_engines; export_engines()"
-    options = ["--model", "tiny-random", "--gpu", "none", "-o", tmp_path / "b"]
-    result = subprocess.run(
-        [sys.executable, "-c", command, *options], capture_output=True, text=True, check=False
-    )
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "torch.onnx" not in result.stdout
+    assert (exported_in_a_process / "stderr").read_text() == ""
+    assert "torch.onnx" not in (exported_in_a_process / "stdout").read_text()
     for graph in GRAPHS:
-        content = (tmp_path / "b" / f"{graph}.onnx").read_bytes()
+        content = (exported_in_a_process / "bundle" / f"{graph}.onnx").read_bytes()
         for trace_of_machine in (str(ROOT), sys.prefix, "pkg.torch", "pkg.onnxscript"):
             assert trace_of_machine.encode() not in content
 
@@ -74,7 +68,9 @@ def test_paper_random_in_int8_is_within_five_percent(bundle):
 
 
 @pytest.mark.parametrize(
-    ("chunk", "config"), [(560, {}), (80, {}), (2000, {"history": "none"})], ids=str
+    ("chunk", "config"),
+    [(560, {}), (80, {}), (2000, ONE_LAYER | {"history": "none", "arlm_input": "reference"})],
+    ids=["560 ms", "80 ms", "2 s, with the paper's ablations"],
 )
 def test_fp32_equals_the_whole_sequence_forward(bundle, chunk, config):
     errors = worst_errors(bundle(chunk=chunk, **config))

@@ -49,9 +49,7 @@ KINDS = {
 
 
 @pytest.fixture
-def fused(bundle, monkeypatch, all_threads):
-    monkeypatch.setattr("streamtse.calibration.plan.MIN_FUSED_WEIGHTS", 0)
-
+def fused(bundle, all_fused, all_threads):
     def make(kind):
         if kind == "gentse":
             return bundle("gentse-tiny-random", None, "int8")

@@ -149,7 +149,7 @@ def publish(**layout):
     return wavlm.eval(), dac, '[pretrained]\nwavlm = "wavlm"\ndac = "dac"\ncodec = "codec.st"'
 
 
-@pytest.mark.usefixtures("in_tmp_path")
+@pytest.mark.usefixtures("in_tmp_path", "all_fused")
 @pytest.mark.parametrize("large", [True, False])
 def test_pretrained_front_ends_give_transformers_own_frames(large):
     norm = "layer" if large else "group"
@@ -188,5 +188,5 @@ def test_a_part_that_does_not_fit_is_refused():
     for entry, cause in (('wavlm = "dac"', "the WavLM dac"), ('codec = "none"', "the codec none")):
         table = f"[pretrained]\n{entry}"
         assert_refused(train(preset="gentse-tiny", phase="kmeans", tables=table), cause)
-    assert_refused(train(phase="kmeans"), "Only GenTSE")
+    assert_refused(train(phase="kmeans"), "no kmeans phase")
     assert not Path("run").exists()

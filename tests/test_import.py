@@ -82,14 +82,14 @@ def test_a_faulty_file_is_named_and_nothing_in_it_runs(damage, words):
     assert not {"trapped", "lauratse.safetensors"} & {path.name for path in Path().iterdir()}
 
 
-def test_a_warm_start_has_the_same_weights_and_says_that_it_is_untrained():
+def test_a_warm_start_has_the_same_weights_and_says_that_it_is_untrained(all_fused):
     assert "non-commercial" in run_import().stdout
     assert "untrained" in run_import("--as", "startse").stdout
     parent, child = (load_model(f"{name}.safetensors") for name in ("lauratse", "startse"))
     assert (parent.untrained, child.untrained, child.config.family) == (False, True, "startse")
     for name, tensor in child.state_dict().items():
         assert torch.equal(tensor, parent.state_dict()[name])
-    options = ("--precision", "fp32", "--context", 0.5, "--chunk", 160, "--gpu", "none")
+    options = ("--context", 0.5, "--chunk", 160, "--gpu", "none")
     assert export("--model", "startse.safetensors", *options).exit_code == 0
     soundfile.write("a.wav", MIXTURE, 16_000)
     result = cli("extract", "a.wav", "--reference", "a.wav", "-o", "o.wav", "--bundle", "bundle")
@@ -136,6 +136,8 @@ def listing(monkeypatch, tmp_path):
         files = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        # Not the environment's: one of over 24 days overflows in the client's HTTP library.
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 60)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         yield repositories
@@ -150,8 +152,8 @@ def test_with_no_files_they_are_found_in_the_hubs_listing(listing):
     assert weights_hash(fetched) == weights_hash(given)
 
 
-def test_one_command_fetches_imports_and_exports(listing):
-    result = export("--model", "lauratse", "--chunk", 560, "--precision", "fp32", "--gpu", "none")
+def test_one_command_fetches_imports_and_exports(listing, all_fused):
+    result = export("--model", "lauratse", "--chunk", 560, "--gpu", "none")
     assert "non-commercial" in result.stdout
     assert read_manifest(Path("bundle")).config["selm"]["width"] == 24
     listing.clear()

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import (
     LAURA,
     MIXTURE,
+    ONE_LAYER,
     REFERENCE,
     VOICE,
     assert_refused,
@@ -48,13 +49,14 @@ def live(bundle):
     [(None, "fp32", CONTEXT, 1e-4), (560, "fp32", (), 1e-4), (None, "int8", CONTEXT, 5e-2)],
 )
 def test_bundles_equal_the_whole_sequence_forward(bundle, chunk, precision, options, limit):
-    assert max(worst_errors(bundle(None, chunk, precision, *options, **LAURA)).values()) <= limit
+    config = LAURA | ONE_LAYER if precision == "int8" else LAURA
+    assert max(worst_errors(bundle(None, chunk, precision, *options, **config)).values()) <= limit
 
 
 @pytest.mark.parametrize("chunk", [None, 560])
 def test_tensorrt_engines_build_and_follow_each_segments_length(bundle, request, chunk):
     pytest.importorskip("tensorrt_rtx")
-    folder = bundle(None, chunk, "fp16", *CONTEXT, "--gpu", "sm89", **LAURA)
+    folder = bundle(None, chunk, "fp16", *CONTEXT, "--gpu", "sm89", **LAURA, **ONE_LAYER)
     expected = Extractor(folder, "cpu", 1).extract(MIXTURE[:50_000], VOICE)
     request.getfixturevalue("simulated")
     np.testing.assert_array_equal(Extractor(folder).extract(MIXTURE[:50_000], VOICE), expected)

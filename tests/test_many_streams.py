@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import MIXTURE, SMALL_SM89, VOICE, assert_refused, export, relative_error
+from support import MIXTURE, ONE_LAYER, SMALL_SM89, VOICE, assert_refused, export, relative_error
 
 from streamtse import CapacityError, Extractor, SettingError, StreamClosedError, Voice
 from streamtse.runtime.backends.base import BackendBase, Capabilities
@@ -28,13 +28,15 @@ FOUR = ("--max-streams", 4)
 @pytest.fixture(params=["fp32", "int8", "tensorrt", "onnx-gpu"])
 def four(request, bundle):
     """What loads a backend with four slots, and its tolerance."""
-    if request.param in ("fp32", "int8"):
-        folder = bundle("tiny-random", 160, request.param, "--context", 0.32, *FOUR)
-        limit = 1e-4 if request.param == "fp32" else 5e-2
-        return lambda: Extractor(folder, threads=1).backend, limit
+    if request.param == "fp32":
+        folder = bundle("tiny-random", 160, "fp32", "--context", 0.32, *FOUR)
+        return lambda: Extractor(folder, threads=1).backend, 1e-4
+    if request.param == "int8":
+        folder = request.getfixturevalue("exported_in_a_process") / "bundle"
+        return lambda: Extractor(folder, threads=1).backend, 5e-2
     pytest.importorskip("tensorrt_rtx")
     backend = request.param.removesuffix("-gpu")
-    folder = bundle("tiny-random", 160, "fp16", *SMALL_SM89, "--backend", backend, *FOUR)
+    folder = bundle(None, 160, "fp16", *SMALL_SM89, "--backend", backend, *FOUR, **ONE_LAYER)
     request.getfixturevalue("simulated" if backend == "tensorrt" else "simulated_onnx_gpu")
     return lambda: Extractor(folder).backend, 1e-2
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import MIXTURE, VOICE, export, weights_file
+from support import MIXTURE, ONE_LAYER, VOICE, export, weights_file
 from torch import nn
 from training import train
 
@@ -48,7 +48,7 @@ def registered(monkeypatch, in_tmp_path):
 
 
 def test_it_exports_passes_parity_and_streams(tmp_path):
-    model = weights_file(tmp_path / "model.safetensors", codec="two-frame")
+    model = weights_file(tmp_path / "model.safetensors", codec="two-frame", **ONE_LAYER)
     result = export("--model", model, "--chunk", 240, "--precision", "fp32", "--gpu", "none")
     assert result.exit_code == 0, result.output
     extractor = Extractor("bundle")

@@ -101,12 +101,13 @@ def test_a_libri2mix_list_trains_as_its_speakers_folders_do():
 
 
 @pytest.mark.parametrize("kind", ["reference", "sequential"])
-def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
+def test_table_two_trains_and_a_sequential_arlm_cannot_be_exported(kind):
     assert train(tables=f'[model]\narlm_input = "{kind}"', chunks_ms=[160]).exit_code == 0
-    result = export("--model", "run/model.safetensors", "--precision", "fp32", "--gpu", "none")
-    if kind == "sequential":
+    assert load_model("run/model.safetensors").config.arlm_input == kind
+    if kind == "sequential":  # test_export.py exports the other
+        result = export("--model", "run/model.safetensors", "--precision", "fp32", "--gpu", "none")
         assert_refused(result, "cannot be appended to")
-    assert Path("bundle").exists() == (kind == "reference")
+        assert not Path("bundle").exists()
 
 
 @pytest.mark.parametrize(
