@@ -1,5 +1,6 @@
 """`streamtse train`: recipes, data, resuming and several processes."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -44,6 +45,14 @@ def test_runs_of_different_precision_can_share_a_process():
     for precision, said in (("bf16", "bf16"), ("fp32", "no"), ("bf16", "bf16")):
         result = train(steps=1, precision=precision, output=f"run{len([*Path().iterdir()])}")
         assert f"mixed precision: {said}." in result.stdout
+
+
+def test_a_finished_run_frees_its_folder_without_waiting_for_the_garbage_collector():
+    gc.disable()
+    try:
+        assert [train(steps=steps).exit_code for steps in (1, 2)] == [0, 0]
+    finally:
+        gc.enable()
 
 
 def test_a_killed_run_ends_as_an_unbroken_one_does():

@@ -109,6 +109,7 @@ class Trainer:
                         self._say(line)
         finally:
             accelerator.end_training()
+            self._folder.release()
         self._say(f"Wrote {self._folder.checkpoint}. Give it to export-engines with --model.")
 
     @property

@@ -54,6 +54,11 @@ class RunFolder:
         elif self.checkpoint.exists() and not self.speech.exists():
             raise self._taken(f"a {self.checkpoint.name} that this run would replace")
 
+    def release(self) -> None:
+        """Let another run use the folder."""
+        if self._writes:
+            self._lock.release()
+
     def _taken(self, by: str) -> SettingError:
         return SettingError(f"{self._path} holds {by}. Choose another output folder.")
 
