@@ -12,7 +12,7 @@ from streamtse.cli.command import Command
     "-o", "--output", type=Path, default="demo", show_default=True, help="The folder to write to."
 )
 @click.option(
-    "--model", default="starter", show_default=True, help="Or startse-mimi, or a checkpoint's path."
+    "--model", default="starter", show_default=True, help="A model's name, or a checkpoint's path."
 )
 def demo(output: Path, model: str) -> None:
     """Mix two synthetic voices, extract each, and draw their spectrograms."""

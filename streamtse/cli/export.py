@@ -17,8 +17,8 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 )
 @click.option(
     "--model",
-    help="starter, startse-mimi, lauratse, a checkpoint's path, or paper-, lauratse- or "
-    "gentse-random.  [default: starter; lauratse if --offline]",
+    help="starter, lauratse, a checkpoint's path, or paper-, lauratse- or gentse-random.  "
+    "[default: starter; lauratse if --offline]",
 )
 @click.option(
     "--backend",

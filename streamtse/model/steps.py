@@ -102,7 +102,7 @@ class Steps(nn.Module):
 
     def _for_active(self, state: State, updates: Tensors) -> Tensors:
         """Keep inactive slots' state as it was. Their KV caches need no such care."""
-        results = {}
+        results: Tensors = {}
         for name, new in updates.items():
             results |= {name: new} if name in self.in_place else if_active(state, name, new)
         return results

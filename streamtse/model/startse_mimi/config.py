@@ -63,8 +63,9 @@ class MimiConfig(Config):
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
-        stacks = {name: StackConfig(**values[name]) for name in STACKS}
-        return cls(**values | stacks | {"filter": ModelConfig.from_dict(values["filter"])})
+        values = values | {name: StackConfig(**values[name]) for name in STACKS}
+        values["filter"] = ModelConfig.from_dict(values["filter"])
+        return cls(**values)
 
 
 MIMI_PRESETS = {

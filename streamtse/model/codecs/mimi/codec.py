@@ -72,8 +72,8 @@ class MimiCodec(Codec):
 
         Whatever the latents, silence then stays silent. Each `chunk` samples are limited alone.
         """
-        pair = (x.reshape(-1, chunk) for x in (samples, HEADROOM * mixture[:, :-MEL_HOP]))
-        return limit(*pair).view_as(samples)
+        allowed = HEADROOM * mixture[:, :-MEL_HOP]
+        return limit(samples.reshape(-1, chunk), allowed.reshape(-1, chunk)).view_as(samples)
 
     def aligned(self, samples: Tensor, mixture: Tensor, chunking: Chunking | Offline) -> Tensor:
         """Limit a whole decoded signal as a stream would, and undo its delay."""

@@ -64,7 +64,7 @@ def _released() -> Mimi:
             f"{path} is missing, is damaged or is not Mimi's weights. Please {FETCH}."
         ) from error
     for half in (mimi.encoder, mimi.decoder):
-        half.convolutions.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        half.convolutions.to(memory_format=torch.channels_last)
     return mimi
 
 
