@@ -1,4 +1,4 @@
-"""The two StarTSEs that speak through Mimi: on a tiny Mimi, and then the shipped one."""
+"""The two StarTSEs that speak through Mimi: on a tiny Mimi, and then on the real one."""
 
 import dataclasses
 from pathlib import Path
@@ -6,13 +6,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+import soundfile
 import torch
-from support import MIXTURE, REFERENCE, VOICE, assert_refused, tiny_model, weights_file
+from filelock import FileLock
+from support import (
+    HER_VOICE,
+    MAN,
+    MIXTURE,
+    REFERENCE,
+    VOICE,
+    WOMAN,
+    assert_refused,
+    cli,
+    rms,
+    tiny_model,
+    weights_file,
+)
 from training import log, train
 
 from streamtse import CheckpointError, Extractor, SettingError
 from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
+from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.export.parity.compare import compare
 from streamtse.model.checkpoints import files
 from streamtse.model.checkpoints.files import (
@@ -24,6 +39,10 @@ from streamtse.model.checkpoints.files import (
 from streamtse.model.families import steps_for
 from streamtse.model.layers.stack import StackConfig
 from streamtse.model.startse_mimi.config import MimiConfig
+from streamtse.runtime.manifest import read_manifest
+from streamtse.starter import DEMO_RECORDINGS
+from streamtse.train.recipe import load_recipe
+from streamtse.train.setup import first_model
 
 STACK = StackConfig(16, 2, 32, 1)
 SIZES = {"codec": "mimi-tiny", "dimension": 16, "hop_width": 4}
@@ -113,3 +132,32 @@ def test_only_the_packages_form_of_a_checkpoint_depends_on_its_starter(tmp_path,
         load_model(str(tmp_path / "packages"))
     with pytest.raises(CheckpointError, match="not the starter"):
         files.save_without_starter(model, tmp_path / "packages")
+
+
+@pytest.fixture
+def speaking(hub, bundle, shared_folder):
+    """An INT8 bundle on the real starter and the real Mimi. Untrained, it corrects nothing."""
+    path = shared_folder / "startse-mimi.safetensors"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            save_checkpoint(first_model(load_recipe("startse-mimi")), path, torch.float16)
+    return bundle(str(path), 560, "int8", "--context", 1.2)
+
+
+def test_it_regenerates_the_target_with_fused_kernels(speaking, in_tmp_path):
+    mixture, her = (WOMAN + MAN)[:48_000], WOMAN[:48_000]
+    soundfile.write("mix.wav", mixture, 16_000, "FLOAT")
+    options = "--reference", DEMO_RECORDINGS / "woman-reference.ogg", "--bundle", speaking
+    assert cli("extract", "mix.wav", "-o", "out.wav", *options).exit_code == 0
+    output = soundfile.read("out.wav", dtype="float32")[0]
+    assert si_sdr(output, her) > si_sdr(output, MAN[:48_000]) + 10
+    assert rms(output) == pytest.approx(rms(her), rel=0.3)
+    assert len(read_manifest(speaking).fused.mimi) == 4
+
+
+def test_it_invents_no_speech(speaking):
+    extractor = Extractor(speaking, threads=1)
+    hiss = np.random.default_rng(0).normal(0, 0.01, 24_000).astype(np.float32)
+    assert not extractor.extract(0 * hiss, HER_VOICE).any()
+    for without_her in (hiss, MAN[:24_000]):
+        assert rms(extractor.extract(without_her, HER_VOICE)) < rms(without_her)

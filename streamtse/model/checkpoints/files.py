@@ -21,7 +21,11 @@ SHIPPED_MODELS = {"starter": STARTER_CHECKPOINT, "startse-mimi": MIMI_CHECKPOINT
 RANDOM_MODELS = {
     f"{name}-random": x for name, x in ALL_PRESETS.items() if name not in SHIPPED_MODELS
 }
-NAMED_MODELS = (*(name for name, path in SHIPPED_MODELS.items() if path.is_file()), "lauratse", *RANDOM_MODELS)
+NAMED_MODELS = (
+    *(name for name, path in SHIPPED_MODELS.items() if path.is_file()),
+    "lauratse",
+    *RANDOM_MODELS,
+)
 FILTER_WEIGHTS = "filter."
 
 
