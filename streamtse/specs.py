@@ -13,6 +13,8 @@ class CodecSpec:
     delay: int  # 16 kHz samples that a stream holds back after each chunk
     codebooks: int
     codebook_size: int
+    # Whether it makes speech anew. If not, it filters the mixture, and keeps the mixture's phase.
+    generative: bool = True
 
 
 @dataclass(frozen=True)

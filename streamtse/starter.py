@@ -3,4 +3,5 @@
 from pathlib import Path
 
 STARTER_CHECKPOINT = Path(__file__).parent / "data" / "starter.safetensors"
+STARTER_BUNDLE = Path(__file__).parent / "data" / "starter"
 DEMO_RECORDINGS = Path(__file__).parent / "data" / "demo"

@@ -1,5 +1,6 @@
 """What every model family provides: a config, and a network with a whole-sequence forward."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -76,7 +77,8 @@ class Model(nn.Module):
     @property
     def codec_spec(self) -> CodecSpec:
         """The codec's timing and vocabulary."""
-        return self.get_submodule("codec").spec  # type: ignore[return-value]
+        codec: Any = self.get_submodule("codec")
+        return dataclasses.replace(codec.spec, generative=codec.generative)
 
     def vocabularies(self) -> dict[str, Tensor]:
         """For each language model, the vectors [books, size, any] whose sum is a frame's input."""

@@ -8,8 +8,10 @@ from typing import Generic, Self, TypeVar, overload
 from numpy.typing import NDArray
 
 from streamtse.runtime.attributes import CheckedAttributes
+from streamtse.runtime.audio.samples import NOTHING
 from streamtse.runtime.audio.types import Audio, Flushed, Output, Sample
 from streamtse.runtime.stream import Stream
+from streamtse.runtime.voice import Voice
 
 Result = TypeVar("Result")
 
@@ -18,8 +20,8 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
     """Made by `Extractor.open_async`. Settings and measures are those of its `stream`."""
 
     _how_to_change = (
-        "Set bypass and max_attenuation_db on its `stream`. For another voice or format, open "
-        "another stream."
+        "Set voice, bypass, residual and max_attenuation_db on its `stream`. For anything else, "
+        "open another stream."
     )
 
     def __init__(self, stream: Stream[Flushed], threads: Executor) -> None:
@@ -40,11 +42,14 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
 
     async def push(self, packet: Audio) -> Output:
         async with self._in_order:
-            stream = self.stream
-            samples = stream._admit(packet)
-            if stream._open_cutter().completes_chunk(len(samples)):
-                return await self._in_thread(stream._run, samples)
-            return stream._run(samples)
+            if self.stream._admit(packet):
+                return await self._in_thread(self.stream._run)
+            return self.stream._packets.write(NOTHING)
+
+    async def enroll(self) -> Voice:
+        """Enrol from the latest speech, once the pushes before this call are done."""
+        async with self._in_order:
+            return await self._in_thread(self.stream.enroll)
 
     async def flush(self) -> Flushed:
         async with self._in_order:

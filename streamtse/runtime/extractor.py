@@ -1,9 +1,9 @@
 """A loaded bundle, shared by any number of voices and streams."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
 from weakref import WeakKeyDictionary
@@ -11,15 +11,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtse.chunking import SAMPLE_RATE
-from streamtse.errors import AudioError, SettingError, VoiceError
+from streamtse.errors import AudioError, SettingError
 from streamtse.runtime.attributes import CheckedAttributes
-from streamtse.runtime.audio.packets import Packets
+from streamtse.runtime.audio.packets import Packets, rate_or_default
 from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.audio.types import (
     Audio,
     AudioFormat,
     Flushed,
+    LiveKeywords,
     Output,
     Pcm,
     Sample,
@@ -27,17 +27,20 @@ from streamtse.runtime.audio.types import (
 )
 from streamtse.runtime.backends.base import Array, Backend
 from streamtse.runtime.backends.registry import load_backend
+from streamtse.runtime.enrolment import ENROLL_SECONDS, Enrolment
 from streamtse.runtime.forking import ThreadPool
+from streamtse.runtime.lag import Lag
 from streamtse.runtime.loops.chunk_loop import ChunkLoop, starting_state
-from streamtse.runtime.loops.chunker import Chunker
+from streamtse.runtime.loops.chunker import Chunker, Loop
 from streamtse.runtime.loops.published import as_published
 from streamtse.runtime.loops.segments import Segmenter
 from streamtse.runtime.loops.token_decoder import TokenDecoder
 from streamtse.runtime.loops.windows import WindowLoop
 from streamtse.runtime.manifest import check_max_streams
 from streamtse.runtime.scheduler import Scheduler
+from streamtse.runtime.starter_bundle import check_chunk, load_starter
 from streamtse.runtime.stream import Stream
-from streamtse.runtime.voice import Voice
+from streamtse.runtime.voice import Voice, check_voice
 
 if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
@@ -53,13 +56,22 @@ class Extractor(CheckedAttributes):
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        bundle: str | os.PathLike[str] | None = None,
         device: str = "auto",
         threads: int | None = None,
         max_streams: int | None = None,
+        *,
+        chunk_ms: int | None = None,
     ) -> None:
-        """Load a bundle. `threads` defaults to 4, and is capped at the usable cores."""
-        self._adopt(load_backend(Path(bundle), device, threads), max_streams)
+        """Load a bundle, or else the shipped starter for a `chunk_ms` of 80, 160 or 560 (default).
+
+        `threads` defaults to 4, and is capped at the usable cores.
+        """
+        if bundle is None:
+            backend = load_starter(chunk_ms, device, threads)
+        else:
+            backend = check_chunk(load_backend(Path(bundle), device, threads), chunk_ms)
+        self._adopt(backend, max_streams)
 
     @classmethod
     def from_backend(cls, backend: Backend, max_streams: int | None = None) -> Self:
@@ -105,7 +117,7 @@ class Extractor(CheckedAttributes):
         return self._scheduler.open_streams
 
     def enroll(
-        self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Unpack[AudioFormat]
+        self, reference: Audio, sample_rate: int | None = None, **form: Unpack[AudioFormat]
     ) -> Voice:
         """Learn a voice from that person speaking alone. `form` is as for `open`."""
         voice = Voice(reference, sample_rate, **form)
@@ -114,38 +126,62 @@ class Extractor(CheckedAttributes):
 
     def open(
         self,
-        voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        voice: Voice | None = None,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         *,
         channels: int | None = None,
         channel: int | None = None,
         pcm: Pcm = "s16le",
-        max_attenuation_db: float = float("inf"),
+        max_attenuation_db: float = math.inf,
+        residual: bool = False,
+        enroll_seconds: float = ENROLL_SECONDS,
+        on_enroll: Callable[[Voice], object] | None = None,
+        max_lag_seconds: float = math.inf,
     ) -> Stream[Flushed]:
         """Start a stream. `top_k` defaults to the model's own; 1 is greedy.
 
-        `channels` are averaged unless one `channel` is chosen. `pcm` is the format of bytes.
+        `channels` are averaged unless one `channel` is chosen. `pcm` is the format of bytes, and
+        the rate defaults to 16 kHz, or to 8 kHz for "mulaw" and "alaw".
+
+        With no `voice`, audio passes through until `enroll_seconds` of speech have been heard. The
+        stream then enrols from that speech, and calls `on_enroll`. Once the model is more than
+        `max_lag_seconds` behind, audio passes through until the stream has caught up.
         """
         manifest, packets = self.backend.manifest, Packets(channels, channel, pcm)
         delay = manifest.chunking.samples + manifest.delay_samples
+        enrolment, lag = Enrolment(voice, enroll_seconds, on_enroll), Lag(max_lag_seconds)
 
         def begin() -> Chunker:
+            loop: Loop
             if manifest.decoding:
-                return Chunker(WindowLoop(self._begin(TokenDecoder, voice, seed, top_k)), manifest)
-            return Chunker(self._begin(ChunkLoop, voice, seed, top_k), manifest)
+                loop = WindowLoop(self._begin(TokenDecoder, voice, seed, top_k))
+            else:
+                loop = self._begin(ChunkLoop, voice, seed, top_k)
+            return Chunker(loop, manifest, self._start, enrolment, lag)
 
-        return Stream(begin, delay, sample_rate, packets, max_attenuation_db)
+        return Stream(
+            begin,
+            delay,
+            rate_or_default(sample_rate, pcm),
+            packets,
+            max_attenuation_db,
+            residual,
+            generative=manifest.codec is None or manifest.codec.generative,
+            enrolment=enrolment,
+            lag=lag,
+        )
 
     async def open_async(
         self,
-        voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        voice: Voice | None = None,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
-        **options: Unpack[StreamKeywords],
+        **options: Unpack[LiveKeywords],
     ) -> "AsyncStream[Flushed]":
+        """Start a stream for asyncio, with the options of `open`."""
         import asyncio
 
         from streamtse.runtime.async_stream import AsyncStream
@@ -161,7 +197,7 @@ class Extractor(CheckedAttributes):
         self,
         mixture: NDArray[Sample],
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -172,7 +208,7 @@ class Extractor(CheckedAttributes):
         self,
         mixture: bytes | bytearray,
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -183,7 +219,7 @@ class Extractor(CheckedAttributes):
         self,
         mixture: Audio,
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -193,7 +229,7 @@ class Extractor(CheckedAttributes):
         self,
         mixture: Audio,
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -210,7 +246,7 @@ class Extractor(CheckedAttributes):
         self,
         pieces: Iterable[NDArray[Sample]],
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -221,7 +257,7 @@ class Extractor(CheckedAttributes):
         self,
         pieces: Iterable[bytes | bytearray],
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -232,7 +268,7 @@ class Extractor(CheckedAttributes):
         self,
         pieces: Iterable[Audio],
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
@@ -242,13 +278,13 @@ class Extractor(CheckedAttributes):
         self,
         pieces: Iterable[Audio],
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         **options: Unpack[StreamKeywords],
     ) -> Iterator[Output]:
         begin: Callable[..., Stream] = self.open if self.chunk_ms else self._open_offline
-        with begin(voice, sample_rate, seed, top_k, **options) as stream:
+        with begin(check_voice(voice), sample_rate, seed, top_k, **options) as stream:
             yield from map(stream.push, pieces)
             yield stream.flush()
 
@@ -265,22 +301,33 @@ class Extractor(CheckedAttributes):
     def _open_offline(
         self,
         voice: Voice,
-        sample_rate: int = SAMPLE_RATE,
+        sample_rate: int | None = None,
         seed: int = 0,
         top_k: int | None = None,
         *,
-        max_attenuation_db: float = float("inf"),
+        max_attenuation_db: float = math.inf,
+        residual: bool = False,
         **form: Unpack[AudioFormat],
     ) -> Stream:
         delay, packets = self.backend.manifest.offline.segment_samples, Packets(**form)
-        begin = partial(self._begin, TokenDecoder, voice, seed, top_k)
-        return Stream(lambda: Segmenter(begin()), delay, sample_rate, packets, max_attenuation_db)
+        sample_rate = rate_or_default(sample_rate, form.get("pcm", "s16le"))
 
-    def _begin(self, driver: type[Driver], voice: Voice, seed: int, top_k: int | None) -> Driver:
+        def begin() -> Segmenter:
+            decoder = self._begin(TokenDecoder, voice, seed, top_k)
+            decoder.set_voice(self._start(voice))
+            return Segmenter(decoder)
+
+        return Stream(begin, delay, sample_rate, packets, max_attenuation_db, residual)
+
+    def _begin(
+        self, driver: type[Driver], voice: Voice | None, seed: int, top_k: int | None
+    ) -> Driver:
         """Give a new stream a slot, and return the loop that will run the model in it."""
         sampling = self._sampling(seed, top_k)
         self._scheduler.check_room()  # before the cost of enrolment
-        return driver(self.backend, self._scheduler, self._start(voice), *sampling)
+        if voice is not None:
+            self._start(voice)  # now, so that it does not delay the first chunk
+        return driver(self.backend, self._scheduler, *sampling)
 
     def _sampling(self, seed: int, top_k: int | None) -> tuple[int, int]:
         most = self.backend.manifest.top_k
@@ -291,10 +338,6 @@ class Extractor(CheckedAttributes):
         return seed, top_k or most
 
     def _start(self, voice: Voice) -> dict[str, Array]:
-        if not isinstance(voice, Voice):
-            raise VoiceError(
-                f"Expected a Voice, but got {type(voice).__name__}. Make one with `enroll`."
-            )
         if voice not in self._starts:
             enrol = TokenDecoder.enroll if self.backend.manifest.decoding else starting_state
             length = self.backend.manifest.reference_samples

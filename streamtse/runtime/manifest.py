@@ -92,6 +92,8 @@ class Manifest:
     kernels: KernelStep | None = None
     fused: Fused | None = None
     files: dict[str, FileSpec] = field(default_factory=dict)
+    # Ends the names of this manifest's file and its graphs', where bundles share a folder.
+    file_suffix: str = ""
 
     @property
     def chunking(self) -> Chunking:
@@ -136,16 +138,21 @@ class Manifest:
         names = [name for spec in specs for name in (*spec.inputs, *spec.outputs, *spec.updates)]
         return {name: self.tensors[name] for name in names}
 
-    def write(self, folder: Path) -> "Manifest":
-        """Save the manifest with the hashes of the other files in `folder`."""
-        paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+    def write(self, folder: Path, paths: list[Path] | None = None) -> "Manifest":
+        """Save the manifest with the hashes of `paths`, or of all the other files in `folder`."""
+        paths = paths or sorted(path for path in folder.iterdir() if path.name != MANIFEST)
         files = {
             path.name: FileSpec(bytes=path.stat().st_size, sha256=sha256(path)) for path in paths
         }
         manifest = dataclasses.replace(self, files=files)
         values = {"format_version": FORMAT_VERSION} | msgspec.to_builtins(manifest)
-        (folder / MANIFEST).write_text(json.dumps(values | {"sha256": _digest(values)}, indent=1))
+        text = json.dumps(values | {"sha256": _digest(values)}, indent=1)
+        _manifest_path(folder, self.file_suffix).write_text(text)
         return manifest
+
+
+def _manifest_path(folder: Path, suffix: str) -> Path:
+    return folder / MANIFEST.replace(".", f"{suffix}.")
 
 
 def check_max_streams(count: int | None) -> int | None:
@@ -185,15 +192,15 @@ def _damaged(folder: Path, cause: str, built: bool = False) -> BundleError:
     return BundleError(f"The bundle {folder} is damaged: {cause}. {cure}.")
 
 
-def read_manifest(folder: Path, check_built: bool = True) -> Manifest:
+def read_manifest(folder: Path, check_built: bool = True, suffix: str = "") -> Manifest:
     """Read a bundle's manifest, and check that its files are as they were written."""
-    if not (folder / MANIFEST).is_file():
+    if not (path := _manifest_path(folder, suffix)).is_file():
         raise BundleError(
             f"{folder} is not a bundle: there is no {MANIFEST} in it. "
             "Make one with `export-engines --chunk 560`."
         )
     try:
-        values = json.loads((folder / MANIFEST).read_bytes())
+        values = json.loads(path.read_bytes())
         if values["format_version"] > FORMAT_VERSION:
             raise BundleError(
                 f"The bundle {folder} has format {values['format_version']}, but this release "

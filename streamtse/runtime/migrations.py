@@ -50,6 +50,7 @@ def _codec_and_decoding(config: Json) -> Json:
             "decoding": decoding | {"encoder_axis": "heard", "encoder_hop": 320},
         }
     codec |= {"name": config["codec"], "hop": 640, "delay": 256}
+    codec["generative"] = config["codec"] != "envelope"
     codec |= {name: config[name] for name in ("codebooks", "codebook_size")}
     if config["family"] == "startse":
         return {"codec": codec, "decoding": None}

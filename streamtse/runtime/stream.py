@@ -13,11 +13,16 @@ from streamtse.chunking import SAMPLE_RATE
 from streamtse.errors import SettingError, StreamClosedError
 from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.audio.blend import Blend
+from streamtse.runtime.audio.high_band import HighBand
 from streamtse.runtime.audio.packets import Packets
-from streamtse.runtime.audio.resampling import Resampler, most_held_seconds
-from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
+from streamtse.runtime.audio.queue import SampleQueue
+from streamtse.runtime.audio.resampling import Resampler
+from streamtse.runtime.audio.samples import NOTHING, Block, Samples
 from streamtse.runtime.audio.types import Audio, Flushed, Output, Sample
+from streamtse.runtime.enrolment import Enrolment
 from streamtse.runtime.forking import repair_after_fork
+from streamtse.runtime.lag import Lag
+from streamtse.runtime.voice import Voice
 
 
 class Cutter(Protocol):
@@ -27,9 +32,9 @@ class Cutter(Protocol):
 
     def completes_chunk(self, samples: int) -> bool: ...
 
-    def feed(self, samples: Samples) -> Samples: ...
+    def feed(self, samples: Samples) -> list[Block]: ...
 
-    def finish(self) -> Samples: ...
+    def finish(self) -> list[Block]: ...
 
     def close(self) -> None: ...
 
@@ -40,14 +45,21 @@ def check_attenuation(decibels: float) -> float:
     return float(decibels)
 
 
+def _check_switch(name: str, enabled: bool) -> bool:
+    if not (isinstance(enabled, Real | np.bool_) and enabled in (0, 1)):
+        raise SettingError(f"{name} is {enabled!r}. Give True or False.")
+    return bool(enabled)
+
+
 class Stream(CheckedAttributes, Generic[Flushed]):
     """One live extraction, made by `Extractor.open`."""
 
     _how_to_change = (
-        "Only bypass and max_attenuation_db can change. For another voice or format, open "
+        "Only voice, bypass, residual and max_attenuation_db can change. For anything else, open "
         "another stream."
     )
     _max_attenuation_db: float
+    _residual: bool
 
     def __init__(
         self,
@@ -56,16 +68,24 @@ class Stream(CheckedAttributes, Generic[Flushed]):
         sample_rate: int,
         packets: Packets,
         max_attenuation_db: float = math.inf,
+        residual: bool = False,
+        *,
+        generative: bool = True,
+        enrolment: Enrolment | None = None,
+        lag: Lag | None = None,
     ) -> None:
-        check_rate(sample_rate)
-        self._sample_rate, self._bypass = sample_rate, False
-        self.max_attenuation_db = max_attenuation_db
+        self._sample_rate, self._generative = sample_rate, generative
+        self._enrolment, self._lag = enrolment or Enrolment(), lag or Lag()
+        self._bypass, self._passes = False, False
+        self.max_attenuation_db, self.residual = max_attenuation_db, residual
         self._activity = 0.0
         self._activities: list[float] = []
         self._model_delay, self._packets, self._lock = model_delay, packets, threading.RLock()
         self._to_model = Resampler(sample_rate, SAMPLE_RATE)
         self._from_model = Resampler(SAMPLE_RATE, sample_rate)
-        self._blend = Blend(sample_rate)
+        has_high_band = sample_rate > SAMPLE_RATE and not generative
+        self._high_band = HighBand(sample_rate) if has_high_band else None
+        self._dry, self._blend = SampleQueue(), Blend(sample_rate)
         self._cutter: Cutter | None = begin()  # last, so that a refused setting takes no slot
         repair_after_fork(self)
 
@@ -90,15 +110,53 @@ class Stream(CheckedAttributes, Generic[Flushed]):
 
     @bypass.setter
     def bypass(self, enabled: bool) -> None:
-        if not (isinstance(enabled, Real | np.bool_) and enabled in (0, 1)):
-            raise SettingError(f"bypass is {enabled!r}. Give True or False.")
-        self._bypass = bool(enabled)
+        self._bypass = _check_switch("bypass", enabled)
+
+    @property
+    def residual(self) -> bool:
+        """Whether the output is everyone but the target: the input, less the target's voice."""
+        return self._residual
+
+    @residual.setter
+    def residual(self, enabled: bool) -> None:
+        if _check_switch("residual", enabled) and self._generative:
+            raise SettingError(
+                "This model makes speech anew, so its output cannot be subtracted from the "
+                "mixture. For the residual, use a model that filters, such as the starter."
+            )
+        self._residual = bool(enabled)
+
+    @property
+    def voice(self) -> Voice | None:
+        """The voice that is kept, or None while audio passes through and the stream listens.
+
+        A new one fades in at the start of the next chunk that runs.
+        """
+        return self._enrolment.voice
+
+    @voice.setter
+    def voice(self, voice: Voice | None) -> None:
+        self._enrolment.set_voice(voice)
+
+    @property
+    def late_chunks(self) -> int:
+        """How many chunks were done only after the next would have arrived in real time."""
+        return self._lag.late_chunks
+
+    @property
+    def skipped_chunks(self) -> int:
+        """How many chunks passed through unprocessed, to keep within `max_lag_seconds`."""
+        return self._lag.skipped_chunks
+
+    @property
+    def lag_seconds(self) -> float:
+        """How far the model is behind audio that arrives in real time. It is 0 if it keeps up."""
+        return self._lag.seconds
 
     @property
     def delay_seconds(self) -> float:
         """The most audio that the stream ever holds back. Time to compute comes on top."""
-        rates = self.sample_rate, SAMPLE_RATE
-        held = most_held_seconds(*rates) + most_held_seconds(*rates[::-1])
+        held = self._to_model.held_seconds + self._from_model.held_seconds
         return self._model_delay / SAMPLE_RATE + held
 
     @property
@@ -121,17 +179,18 @@ class Stream(CheckedAttributes, Generic[Flushed]):
     def push(self, packet: Audio) -> Output:
         """Return the output that is ready, which may be empty, in the packet's own form."""
         with self._lock:
-            return self._run(self._admit(packet))
+            return self._run() if self._admit(packet) else self._packets.write(NOTHING)
+
+    def enroll(self) -> Voice:
+        """Enrol now from the latest speech, on a stream that has no voice. Return the new voice."""
+        with self._lock:
+            self._open_cutter()
+            return self._enrolment.enroll()
 
     def flush(self) -> Flushed:
         """End the stream and return the rest: as many samples have now come out as went in."""
         with self._lock, self:
-            cutter = self._open_cutter()
-            rest = np.concatenate([cutter.feed(self._to_model(NOTHING, True)), cutter.finish()])
-            # Resampling there and back rounds the length twice.
-            output = self._from_model(rest, True)[: self._blend.owed]
-            output = np.pad(output, (0, self._blend.owed - len(output)))
-            return cast(Flushed, self._emit(cutter, output))
+            return cast(Flushed, self._run(last=True))
 
     def close(self) -> None:
         """Give the stream's place back. Audio that `flush` has not drained is dropped."""
@@ -159,23 +218,45 @@ class Stream(CheckedAttributes, Generic[Flushed]):
             )
         return self._cutter
 
-    def _admit(self, packet: Audio) -> Samples:
-        """The quick half of `push`: a packet, checked and brought to the model's rate."""
-        self._open_cutter()
-        self._blend.remember(samples := self._packets.read(packet))
-        return self._to_model(samples)
+    def _admit(self, packet: Audio) -> bool:
+        """The quick half of `push`: check a packet and keep it. Return whether to `_run`."""
+        cutter = self._open_cutter()
+        self._packets.admit(packet)
+        if self._activities:
+            self._activities = []
+        return cutter.completes_chunk(self._to_model.most_output(self._packets.waiting_frames))
 
-    def _run(self, samples: Samples) -> Output:
+    def _run(self, last: bool = False) -> Output:
+        """Put the waiting packets through the model, and return what is ready."""
         with self._lock:
             cutter = self._open_cutter()
             try:
-                return self._emit(cutter, self._from_model(cutter.feed(samples)))
+                self._dry.add(dry := self._packets.drain())
+                heard = self._to_model(dry, last)
+                if self._high_band:
+                    self._high_band.heard.add(heard)
+                blocks = cutter.feed(heard) + (cutter.finish() if last else [])
+                output = [self._emit(block) for block in blocks]
+                if last:  # Resampling there and back rounds the length twice.
+                    rest = self._from_model(NOTHING, True)[: (owed := len(self._dry))]
+                    output.append(self._mix(np.pad(rest, (0, owed - len(rest)))))
             except BaseException:
                 self.close()  # its state is now part of the way through a chunk
                 raise
+            self._activities, cutter.activities = cutter.activities, []
+            self._activity = self._activities[-1] if self._activities else self._activity
+            return self._packets.write(np.concatenate([NOTHING, *output]))
 
-    def _emit(self, cutter: Cutter, wet: Samples) -> Output:
-        self._activities, cutter.activities = cutter.activities, []
-        self._activity = self._activities[-1] if self._activities else self._activity
-        share = 1.0 if self.bypass else 10 ** (-self._max_attenuation_db / 20)
-        return self._packets.write(self._blend(wet, share))
+    def _emit(self, block: Block) -> Samples:
+        self._passes = block.passes
+        wet = self._high_band.subtract(block.samples) if self._high_band else block.samples
+        return self._mix(self._from_model(wet))
+
+    def _mix(self, wet: Samples) -> Samples:
+        """Combine the model's output, now at the caller's rate, with the input that it came from."""
+        dry = self._dry.take(len(wet))
+        if self._high_band:
+            wet = self._high_band.add(wet, dry)
+        floor = 1.0 if self._bypass or self._passes else 10 ** (-self._max_attenuation_db / 20)
+        gains = (1.0, floor - 1) if self._residual else (floor, 1 - floor)
+        return self._blend(dry, wet, *gains)

@@ -14,9 +14,9 @@ from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import AudioError, VoiceError
 from streamtse.runtime.audio.dc_offset import OffsetRemover
-from streamtse.runtime.audio.packets import Packets
+from streamtse.runtime.audio.packets import Packets, rate_or_default
 from streamtse.runtime.audio.resampling import Resampler
-from streamtse.runtime.audio.samples import NOTHING, Samples, check_rate
+from streamtse.runtime.audio.samples import NOTHING, Samples
 from streamtse.runtime.audio.types import Audio, AudioFormat
 
 FORMAT_VERSION = 1
@@ -39,13 +39,13 @@ class Voice:
     """Holds audio, not a model's caches, so one voice works with every bundle."""
 
     def __init__(
-        self, reference: Audio, sample_rate: int = SAMPLE_RATE, **form: Unpack[AudioFormat]
+        self, reference: Audio, sample_rate: int | None = None, **form: Unpack[AudioFormat]
     ) -> None:
         if isinstance(reference, str | os.PathLike) or hasattr(reference, "read"):
             raise VoiceError(
                 "Expected samples, but got a file. Use `Voice.load(path)` to read a voice from one."
             )
-        check_rate(sample_rate)
+        sample_rate = rate_or_default(sample_rate, form.get("pcm", "s16le"))
 
         def read() -> Iterator[Samples]:
             return Packets(**form).read_in_pieces(reference)
@@ -98,6 +98,15 @@ class Voice:
             except VoiceError as error:
                 raise VoiceError(f"{file.label}: {error}") from error
         return voice
+
+
+def check_voice(voice: Voice) -> Voice:
+    """Return a voice, and refuse anything else, such as its audio."""
+    if not isinstance(voice, Voice):
+        raise VoiceError(
+            f"Expected a Voice, but got {type(voice).__name__}. Make one with `enroll`."
+        )
+    return voice
 
 
 def _check_length(seconds: float, most: float) -> None:
@@ -190,10 +199,15 @@ def speech_hops(rms: Samples) -> NDArray[np.bool_]:
     return sound
 
 
+def near_sound(sound: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Widen the marked hops by a margin, so that words keep their edges and short pauses."""
+    return np.convolve(sound, np.ones(2 * MARGIN_HOPS + 1), "same") > 0
+
+
 def _best_speech(rms: Samples) -> NDArray[np.intp]:
     """Choose hops by level: without silence, the first KEPT_SECONDS that have the most sound."""
     sound = speech_hops(rms)
-    near = np.convolve(sound, np.ones(2 * MARGIN_HOPS + 1), "same") > 0
+    near = near_sound(sound)
     hops, sound = np.flatnonzero(near), sound[near]
     kept = min(KEPT_SECONDS * SAMPLE_RATE // MEL_HOP, len(hops))
     return hops[np.convolve(sound, np.ones(kept), "valid").argmax() :][:kept]

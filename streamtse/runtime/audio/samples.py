@@ -1,6 +1,7 @@
 """What the runtime accepts as audio."""
 
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +15,24 @@ MIN_RATE, MAX_RATE = 4_000, 384_000
 MAX_AMPLITUDE = 1e6
 
 
+class Block(NamedTuple):
+    """Some of a model's output. If it `passes`, the stream returns its own input there instead."""
+
+    samples: Samples
+    passes: bool = False
+
+
 def as_samples(array: NDArray[np.floating]) -> Samples:
+    check_amplitude(array)
+    return np.ascontiguousarray(array, np.float32)
+
+
+def check_amplitude(array: NDArray[np.floating]) -> None:
     if not float(np.abs(array).max(initial=0)) <= MAX_AMPLITUDE:
         raise AudioError(
             f"The audio holds NaN, infinity or values beyond {MAX_AMPLITUDE:g}. "
             "Give samples between -1 and 1."
         )
-    return np.ascontiguousarray(array, np.float32)
 
 
 def finite(output: Samples | None) -> Samples:

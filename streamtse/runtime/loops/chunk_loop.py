@@ -38,15 +38,17 @@ class _Job:
 class ChunkLoop:
     """One stream's state at the model's rate. Whole chunks go in."""
 
-    def __init__(
-        self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
-    ) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, seed: int, top_k: int) -> None:
         self._manifest, self._scheduler = backend.manifest, scheduler
         # A model that only filters draws no tokens.
         self._uniform = self._manifest.tensors.get("uniform")
-        self._start = start | ({"top_k": np.array([top_k])} if self._uniform else {})
+        self._sampling = {"top_k": np.array([top_k])} if self._uniform else {}
         self._slot = scheduler.take_slot()
         self._random = np.random.default_rng(seed)
+
+    def set_voice(self, start: dict[str, Array]) -> None:
+        """Take the state that the next first chunk starts from."""
+        self._start = start | self._sampling
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""

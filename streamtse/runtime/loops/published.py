@@ -37,7 +37,8 @@ def as_published(
         check_published_length(backend, name, len(samples) / SAMPLE_RATE)
     with scheduler.turn():
         start = TokenDecoder.enroll(backend, reference)
-        decoder = _UntilTheEnd(backend, scheduler, start, seed, top_k)
+        decoder = _UntilTheEnd(backend, scheduler, seed, top_k)
+        decoder.set_voice(start)
         most = min(MOST_FRAMES, backend.manifest.sizes["frames"][2])
         if len(decoder.generate(mixture, NO_TOKENS, most)) == most < MOST_FRAMES:
             raise _too_long("output", backend.manifest.context_seconds)

@@ -4,7 +4,7 @@ import numpy as np
 
 from streamtse.chunking import GRID_SAMPLES
 from streamtse.runtime.audio.dc_offset import OffsetRemover
-from streamtse.runtime.audio.samples import NOTHING, Samples, finite
+from streamtse.runtime.audio.samples import NOTHING, Block, Samples, finite
 from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 
 SEAM_SAMPLES = 1_280
@@ -25,21 +25,21 @@ class Segmenter:
     def completes_chunk(self, samples: int) -> bool:
         return self._count + samples > self._offline.segment_samples
 
-    def feed(self, samples: Samples) -> Samples:
+    def feed(self, samples: Samples) -> list[Block]:
         length, overlap = self._offline.segment_samples, self._offline.overlap_samples
         self._waiting.append(samples.copy())
         self._count += len(samples)
-        pieces = [NOTHING]
+        blocks = []
         if self._count > length:
             waiting = np.concatenate(self._waiting)
             while len(waiting) > length:
-                pieces.append(self._segment(waiting[:length])[:-overlap])
+                blocks.append(Block(self._segment(waiting[:length])[:-overlap]))
                 waiting = waiting[length - overlap :]
             self._waiting, self._count = [waiting], len(waiting)
-        return np.concatenate(pieces)
+        return blocks
 
-    def finish(self) -> Samples:
-        return self._segment(np.concatenate(self._waiting)) if self._count else NOTHING
+    def finish(self) -> list[Block]:
+        return [Block(self._segment(np.concatenate(self._waiting)))] if self._count else []
 
     def _segment(self, samples: Samples) -> Samples:
         decoder, workspace = self._decoder, self._decoder.workspace

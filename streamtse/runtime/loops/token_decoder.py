@@ -35,16 +35,18 @@ def encode(workspace: Workspace, decoding: DecodingSpec, samples: Samples) -> in
 class TokenDecoder:
     """One stream's slot, and the prefills and decode steps that run in it."""
 
-    def __init__(
-        self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
-    ) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, seed: int, top_k: int) -> None:
         self.manifest, self.turn = backend.manifest, scheduler.turn
         assert self.manifest.decoding and self.manifest.codec
         self.decoding, self.hop = self.manifest.decoding, self.manifest.codec.hop
         self._slot = scheduler.take_slot()
-        self.workspace, self._start = self._slot.workspace, start | {"top_k": np.array([top_k])}
-        self._reference_frames = start["reference"].shape[1]
+        self.workspace, self._top_k = self._slot.workspace, top_k
         self._random = np.random.default_rng(seed)
+
+    def set_voice(self, start: dict[str, Array]) -> None:
+        """Start afresh, from the state that `enroll` gave."""
+        self._start = start | {"top_k": np.array([self._top_k])}
+        self._reference_frames = start["reference"].shape[1]
         self.restart()
 
     @staticmethod

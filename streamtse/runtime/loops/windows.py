@@ -4,12 +4,18 @@ import numpy as np
 
 from streamtse.errors import NotFiniteError
 from streamtse.runtime.audio.samples import NOTHING, Samples
+from streamtse.runtime.backends.base import Array
 from streamtse.runtime.loops.token_decoder import NO_TOKENS, TokenDecoder
 
 
 class WindowLoop:
     def __init__(self, decoder: TokenDecoder) -> None:
         self._decoder, self._window, self._tokens = decoder, NOTHING, NO_TOKENS
+
+    def set_voice(self, start: dict[str, Array]) -> None:
+        """Start afresh, from the state that enrolment gave."""
+        self._decoder.set_voice(start)
+        self._window, self._tokens = NOTHING, NO_TOKENS
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         decoder, manifest, workspace = (

@@ -61,7 +61,8 @@ class OnnxBackend(BackendBase):
         # a graph of fixed shape takes one planned block from the heap, which all sessions share.
         options.enable_cpu_mem_arena = bool(self.manifest.sizes)
         options.enable_mem_pattern = not self.manifest.sizes
-        load = partial(open_session, self._folder, graph, options, "CPUExecutionProvider")
+        name = graph + self.manifest.file_suffix
+        load = partial(open_session, self._folder, name, options, "CPUExecutionProvider")
         return Session(load(), partial(_reload, load, self._folder, self._loaded))
 
     def workspace(self, graphs: list[str]) -> "OnnxWorkspace":

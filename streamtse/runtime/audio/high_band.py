@@ -1,0 +1,55 @@
+"""Keeps the sound above 8 kHz, which the model never hears, at the gain of the octave below it.
+
+With `gain` changing slowly, and `heard` the input at the model's rate, the output is
+
+    upsample(wet) + gain * (dry - upsample(heard))  =  upsample(wet - gain * heard) + gain * dry
+
+The second form needs only one resampler.
+"""
+
+import numpy as np
+
+from streamtse.chunking import SAMPLE_RATE
+from streamtse.runtime.audio.queue import SampleQueue
+from streamtse.runtime.audio.samples import Samples
+
+HOP = 128  # 8 ms. It divides every chunk, and is short enough to follow a consonant.
+WINDOW = np.hanning(HOP + 2)[1:-1].astype(np.float32)
+# Each bin's share in the gain. The low ones decide only when the top octave is empty.
+WEIGHTS = np.where(np.fft.rfftfreq(HOP, 1 / SAMPLE_RATE) >= 4_000, 1, 1e-4).astype(np.float32)
+SILENT_ENERGY = 1e-20
+KEPT_HOPS = 3  # more than the resampler holds back
+
+
+class HighBand:
+    """Goes round one stream's upsampler: call `subtract` before it, and `add` after it."""
+
+    def __init__(self, sample_rate: int) -> None:
+        self.heard = SampleQueue()  # for the stream to fill
+        self._ratio = SAMPLE_RATE / sample_rate
+        # The gain is linear between these points, which are counted at the model's rate.
+        self._times, self._gains = np.zeros(1), np.zeros(1)
+        self._subtracted, self._added = 0, 0
+
+    def subtract(self, wet: Samples) -> Samples:
+        """Measure the gain in the model's next output, and take the input at that gain from it."""
+        heard = self.heard.take(len(wet))
+        hops = np.zeros((2, len(wet) + -len(wet) % HOP), np.float32)
+        hops[:, : len(wet)] = wet, heard
+        spectra = np.fft.rfft(hops.reshape(2, -1, HOP) * WINDOW)
+        kept, whole = (spectra.real**2 + spectra.imag**2) @ WEIGHTS
+        gains = np.sqrt(kept / (whole + SILENT_ENERGY)).clip(max=1)
+        start, self._subtracted = self._subtracted, self._subtracted + len(wet)
+        ends = start + HOP * np.arange(1, len(gains) + 1)
+        self._times = np.concatenate([self._times[-KEPT_HOPS:], ends])
+        self._gains = np.concatenate([self._gains[-KEPT_HOPS:], gains])
+        return wet - self._gain(start, len(wet), 1) * heard
+
+    def add(self, upsampled: Samples, dry: Samples) -> Samples:
+        """Add the input back at the same gain, now at the caller's rate."""
+        start, self._added = self._added, self._added + len(dry)
+        return upsampled + self._gain(start, len(dry), self._ratio) * dry
+
+    def _gain(self, start: int, count: int, ratio: float) -> Samples:
+        positions = np.arange(count, dtype=np.float64)
+        return np.interp(positions, self._times / ratio - start, self._gains).astype(np.float32)
