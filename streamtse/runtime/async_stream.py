@@ -29,6 +29,7 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
 
     @property
     def stream(self) -> Stream[Flushed]:
+        """The underlying stream, which has the controls and measures."""
         return self._stream
 
     @overload
@@ -41,6 +42,7 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
     async def push(self, packet: Audio) -> Output: ...
 
     async def push(self, packet: Audio) -> Output:
+        """Take a packet, and return the output that is ready, which may be empty."""
         async with self._in_order:
             if self.stream._admit(packet):
                 return await self._in_thread(self.stream._run)
@@ -52,10 +54,12 @@ class AsyncStream(CheckedAttributes, Generic[Flushed]):
             return await self._in_thread(self.stream.enroll)
 
     async def flush(self) -> Flushed:
+        """Return the rest of the output, and end the stream."""
         async with self._in_order:
             return await self._in_thread(self.stream.flush)
 
     def close(self) -> None:
+        """End the stream, and drop the rest of the output."""
         self.stream.close()
 
     async def __aenter__(self) -> Self:

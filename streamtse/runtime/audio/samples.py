@@ -36,6 +36,7 @@ def check_amplitude(array: NDArray[np.floating]) -> None:
 
 
 def finite(output: Samples | None) -> Samples:
+    """Return a model's output. Raise if it was lost, or holds NaN or infinity."""
     if output is None or not np.isfinite(output).all():
         raise NotFiniteError(
             "The model produced NaN or infinity. Check the bundle with `streamtse verify`."
@@ -44,6 +45,7 @@ def finite(output: Samples | None) -> Samples:
 
 
 def check_rate(sample_rate: int) -> None:
+    """Refuse a sample rate that is not a whole number in the supported range."""
     if not (isinstance(sample_rate, Integral) and MIN_RATE <= sample_rate <= MAX_RATE):
         raise AudioError(
             f"The sample rate is {sample_rate!r}. Give a whole number of hertz from {MIN_RATE} "

@@ -52,9 +52,8 @@ class ChunkLoop:
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""
-        inputs: dict[str, Array] = {"samples": chunk[None], "active": ON}
-        if self._uniform:
-            inputs["uniform"] = self._random.random((1, *self._uniform.shape[1:]), np.float32)
+        uniform = self._random.random(self._uniform_shape, np.float32)
+        inputs: dict[str, Array] = {"samples": chunk[None], "uniform": uniform, "active": ON}
         job = _Job(self._slot.index, inputs | (self._start if first else {}))
         program = "first" if first else "next"
         with self._scheduler.turn(Turn(self._slot, program, job)) as batch:

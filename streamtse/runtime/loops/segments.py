@@ -11,6 +11,8 @@ SEAM_SAMPLES = 1_280
 
 
 class Segmenter:
+    """Runs an offline model on one recording, a segment at a time."""
+
     def __init__(self, decoder: TokenDecoder) -> None:
         self._decoder, self._tokens = decoder, NO_TOKENS
         self.activities: list[float] = []
@@ -20,9 +22,11 @@ class Segmenter:
         self._shared = NOTHING  # what the last segment made of the overlap
 
     def close(self) -> None:
+        """Drop the samples that are waiting."""
         self._waiting.clear()
 
     def completes_chunk(self, samples: int) -> bool:
+        """Return whether feeding this many more samples would run a segment."""
         return self._count + samples > self._offline.segment_samples
 
     def feed(self, samples: Samples) -> list[Block]:

@@ -37,7 +37,7 @@ class TokenDecoder:
 
     def __init__(self, backend: Backend, scheduler: Scheduler, seed: int, top_k: int) -> None:
         self.manifest, self.turn = backend.manifest, scheduler.turn
-        assert self.manifest.decoding and self.manifest.codec
+        assert self.manifest.decoding
         self.decoding, self.hop = self.manifest.decoding, self.manifest.codec.hop
         self._slot = scheduler.take_slot()
         self.workspace, self._top_k = self._slot.workspace, top_k
