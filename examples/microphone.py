@@ -1,7 +1,7 @@
 """Plays one voice from the microphone, live. Wear headphones.
 
 pip install sounddevice
-python examples/microphone.py BUNDLE VOICE_FILE
+python examples/microphone.py [BUNDLE] VOICE_FILE
 """
 
 import sys
@@ -14,7 +14,9 @@ from streamtse import Extractor, Voice
 RATE, PACKET = 48_000, 960
 SLACK_SECONDS = 0.2  # for the time to compute a chunk
 
-extractor, voice = Extractor(sys.argv[1]), Voice.load(sys.argv[2])
+*bundle, voice_file = sys.argv[1:]
+extractor = Extractor(bundle[0]) if bundle else Extractor(chunk_ms=80)
+voice = Voice.load(voice_file)
 with (
     extractor.open(voice, RATE) as stream,
     sounddevice.Stream(RATE, channels=1, dtype="float32", latency=SLACK_SECONDS) as device,

@@ -2,6 +2,8 @@
 
 import re
 
+CPU_TORCH = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
+
 
 def install_command(extra: str) -> str:
     """Return a pip command that works in any folder, however streamtse was installed.

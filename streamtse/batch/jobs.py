@@ -5,6 +5,7 @@ import mimetypes
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,33 @@ def read_jobs(source: Path, reference: Path | None, output: Path) -> list[Job | 
     else:
         entries = _from_kaldi(source, reference)
     return _with_distinct_outputs(list(dict.fromkeys(entries)), output)
+
+
+def jobs_for_each_person(
+    source: Path, references: Sequence[Path], output: Path
+) -> list[Job | Fault]:
+    """Return a job for each mixture and each reference. Outputs are named MIXTURE__REFERENCE."""
+    if output.is_file() or (output.suffix.lower() in FORMATS and not output.is_dir()):
+        raise SettingError("Each --reference gets a file of its own. Name a folder with -o.")
+    if source.suffix.lower() in TABLES and not source.is_dir():
+        raise SettingError("A table takes one --reference. Give it a row for each person.")
+    for path in (source, *references):
+        if not path.exists():
+            raise SettingError(f"There is no file {path}. Check the path.")
+    entries: list[Job | Fault] = []
+    for reference in references:
+        voice = _one_voice(reference, source)
+        if is_batch(source):
+            entries += read_jobs(source, voice, output)
+        else:
+            entries += [Job(source, voice, *_output_names([Path(source.name)]).values())]
+
+    def named(job: Job) -> Job:
+        name = Path(job.output)
+        return job._replace(output=str(name.with_stem(f"{name.stem}__{job.reference.stem}")))
+
+    entries = [named(x) if isinstance(x, Job) else x for x in dict.fromkeys(entries)]
+    return _with_distinct_outputs(entries, output)
 
 
 def _one_voice(reference: Path, source: Path) -> Path:

@@ -31,10 +31,12 @@ class Options:
     as_published: bool = False
     channel: int | None = None  # of the mixture
     max_attenuation_db: float = math.inf
+    residual: bool = False
 
     def for_streams(self) -> dict[str, Any]:
         """Return the options that are keyword arguments of `Extractor.open`."""
-        return {name: getattr(self, name) for name in ("seed", "top_k", "max_attenuation_db")}
+        names = ("seed", "top_k", "max_attenuation_db", "residual")
+        return {name: getattr(self, name) for name in names}
 
 
 class FileExtractor:
@@ -76,6 +78,8 @@ class FileExtractor:
         """Yield the extracted audio block by block. `name` labels the recording in warnings."""
         options = self.options.for_streams()
         run = partial(self.load().extract_pieces, voice=voice, sample_rate=sample_rate, **options)
+        if self.options.residual:  # which is rightly empty where the target speaks alone
+            return run(blocks)
         return warn_if_muted(run, blocks, sample_rate, name)
 
 

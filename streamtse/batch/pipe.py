@@ -6,13 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from streamtse.audio import AudioFile, audio_writer
 from streamtse.batch.one_file import FileExtractor
-from streamtse.batch.standard_input import read_standard_input
-from streamtse.errors import SettingError
+from streamtse.batch.standard_input import SIGNATURE_BYTES, file_kind, read_standard_input
+from streamtse.errors import AudioError, SettingError
 from streamtse.io.files import check_outputs
-from streamtse.runtime.audio.packets import Packets, Pcm
-from streamtse.runtime.audio.samples import Samples, check_rate
+from streamtse.runtime.audio import g711
+from streamtse.runtime.audio.packets import Packets, Pcm, rate_or_default
+from streamtse.runtime.audio.samples import Samples
 from streamtse.runtime.voice import Voice
 
 STANDARD = Path("-")
@@ -24,23 +27,25 @@ class RawFormat(NamedTuple):
     rate: int | None
     channels: int
     pcm: Pcm
+    reference: bool = False  # whether the reference has this layout too
 
 
 def extract_piped(
     files: FileExtractor, mixture: Path, reference: Path, output: Path, raw: RawFormat
 ) -> None:
     """Extract when the input, the output or both are pipes. Write each chunk once it is ready."""
-    options, voice = files.options, Voice.load(reference)
+    options = files.options
+    if mixture == STANDARD and raw.rate is None and raw.pcm not in g711.SUBTYPES:
+        raise SettingError("Raw PCM does not say its sample rate. Give it, as in --rate 16000.")
+    voice = _raw_voice(reference, raw, options.channel) if raw.reference else Voice.load(reference)
     with ExitStack() as until_saved, ExitStack() as opened:
         if mixture != STANDARD:
             source = opened.enter_context(AudioFile(mixture, options.channel))
             rate, blocks = source.samplerate, source.pieces()
-        elif raw.rate is None:
-            raise SettingError("Raw PCM does not say its sample rate. Give it, as in --rate 16000.")
         else:
-            check_rate(rate := raw.rate)
+            rate = rate_or_default(raw.rate, raw.pcm)
             packets = Packets(raw.channels, options.channel, raw.pcm)
-            blocks = map(packets.read, read_standard_input(until_saved))
+            blocks = map(packets.read, read_standard_input(until_saved, raw.pcm))
         write: Any = partial(_standard_output, Packets(pcm=raw.pcm, as_bytes=True))
         if output != STANDARD:
             check_outputs([output], [reference, "/dev/stdin"])
@@ -50,6 +55,15 @@ def extract_piped(
         name = "the input" if mixture == STANDARD else str(mixture)
         for block in files.extract(blocks, voice, rate, name):
             write(block)
+
+
+def _raw_voice(path: Path, raw: RawFormat, channel: int | None) -> Voice:
+    if not path.is_file() or not path.stat().st_size:
+        raise AudioError(f"{path} is missing or empty. Check the path.")
+    data = memoryview(np.memmap(path, mode="r"))  # mapped, as it may be of any size
+    if kind := file_kind(bytes(data[:SIGNATURE_BYTES])):
+        raise AudioError(f"{path} is {kind} file, not raw PCM. Leave out --raw-reference.")
+    return Voice(data, raw.rate, channels=raw.channels, channel=channel, pcm=raw.pcm)
 
 
 def _standard_output(packets: Packets, samples: Samples) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from streamtse.errors import AudioError
+from streamtse.runtime.audio import g711
 
 READ_BYTES, SIGNATURE_BYTES, PROBE_BYTES = 65_536, 8, 16_384
 FILE_SIGNATURES = {
@@ -34,7 +35,7 @@ FRAME_SIGNATURES = {
 DRAIN_SECONDS, DRAIN_BYTES = 0.5, 2**20
 
 
-def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
+def read_standard_input(until_saved: ExitStack, pcm: str) -> Iterator[bytes]:
     """Yield bytes as they arrive, and refuse input that is an encoded audio file.
 
     Until `until_saved` is closed, a signal ends the input and not the process, so the output can
@@ -44,9 +45,9 @@ def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
     start = stdin.read(SIGNATURE_BYTES)
     if not start:
         raise AudioError("Standard input was empty. Check the command that feeds it.")
-    if (kind := _kind(FILE_SIGNATURES, start)) is None and (
-        framed := _kind(FRAME_SIGNATURES, start)
-    ):
+    # A quiet telephone line often starts like a frame, and a probe would hold up two seconds of it.
+    framed = None if pcm in g711.SUBTYPES else _kind(FRAME_SIGNATURES, start)
+    if (kind := file_kind(start)) is None and framed:
         from streamtse.io.decoding import is_recording
 
         start += stdin.read(PROBE_BYTES)
@@ -54,12 +55,17 @@ def read_standard_input(until_saved: ExitStack) -> Iterator[bytes]:
     if kind:
         raise AudioError(
             f"Standard input is {kind} file, not raw PCM. Name the file in place of -, or have "
-            "ffmpeg write -f s16le."
+            f"ffmpeg write -f {pcm}."
         )
     drained = _end_on_signals(until_saved)
     yield start
     yield from iter(partial(stdin.read1, READ_BYTES), b"")
     yield bytes(drained)
+
+
+def file_kind(start: bytes) -> str | None:
+    """Name the encoded format that these first bytes belong to, as in "a WAV", if there is one."""
+    return _kind(FILE_SIGNATURES, start)
 
 
 def _kind(signatures: dict[bytes, str], start: bytes) -> str | None:

@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from streamtse.errors import SettingError, StreamTSEError
-from streamtse.extras import install_command
+from streamtse.extras import CPU_TORCH, install_command
+from streamtse.runtime.backends.registry import thread_count
 
 EXTRAS = {
     "onnxruntime": "cpu",
@@ -61,9 +62,10 @@ class Command(click.Command):
                 raise
             for_training = self.name == "train" and error.name in ("pydantic", "scipy")
             extra = "train" if for_training else EXTRAS[error.name]
-            raise click.ClickException(
-                f"This needs {error.name}. Run: {install_command(extra)}"
-            ) from error
+            message = f"This needs {error.name}. Run: {install_command(extra)}"
+            if error.name == "torch":
+                message += f"  (For a far smaller PyTorch, with no CUDA, first run: {CPU_TORCH})"
+            raise click.ClickException(message) from error
 
 
 def _exit_on_signals() -> ExitStack:
@@ -86,6 +88,14 @@ def check_chunk_or_offline(offline: bool, chunk_given: bool) -> None:
         raise SettingError("An offline bundle has no chunks. Leave out --chunk or --offline.")
 
 
+def limit_torch_threads(threads: int | None) -> None:
+    """Apply `--threads` to PyTorch. Without it, PyTorch's own count is only lowered."""
+    count = thread_count(threads)
+    import torch
+
+    torch.set_num_threads(count if threads else min(count, torch.get_num_threads()))
+
+
 def default_model(offline: bool) -> str:
     """Return the name of the model to use when `--model` is not given."""
     return "lauratse" if offline else "starter"
@@ -93,6 +103,12 @@ def default_model(offline: bool) -> str:
 
 bundle_option = click.option(
     "--bundle", type=Path, help="A folder from export-engines.  [default: the starter model]"
+)
+chunk_option = click.option(
+    "--chunk",
+    type=int,
+    help="Milliseconds in a chunk. The starter ships for 80, 160 and 560.  "
+    "[default: the bundle's, or 560]",
 )
 threads_option = click.option(
     "--threads", type=int, help="CPU threads.  [default: the cores, at most 4]"

@@ -1,6 +1,7 @@
-"""The bundles that commands use when given none. Each is exported once, into the user's cache."""
+"""The bundles that commands use when given none: shipped, or exported once into a cache."""
 
 import hashlib
+import importlib.util
 import re
 import shutil
 from contextlib import suppress
@@ -11,13 +12,21 @@ from filelock import FileLock
 
 import streamtse
 from streamtse.cache import user_cache, writable_cache
+from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
 from streamtse.errors import BundleError
 from streamtse.export.target import Target, choose_target
 from streamtse.io.files import sha256
 from streamtse.isolation import isolated
 from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.tensorrt_library import TENSORRT_MODULES
 from streamtse.runtime.backends.registry import check_device, load_backend
+from streamtse.runtime.starter_bundle import (
+    DEFAULT_CHUNK_MS,
+    SHIPPED_CHUNKS_MS,
+    check_chunk,
+    load_starter,
+)
 
 
 def bundle_or_default(
@@ -25,15 +34,17 @@ def bundle_or_default(
     model: str,
     device: str,
     threads: int | None,
-    chunk_ms: int | None = 560,
+    chunk_ms: int | None = DEFAULT_CHUNK_MS,
     max_streams: int | None = None,
 ) -> Backend:
-    """Load `bundle` if it is given. Otherwise load a cached export of `model`.
+    """Load `bundle` if it is given. Otherwise load the shipped graphs or a cached export.
 
     The export is made on first use, with the default options of `export-engines`.
     """
     if bundle:
         return load_backend(bundle, device, threads)
+    if model == "starter" and chunk_ms in SHIPPED_CHUNKS_MS and _runs_shipped_graphs(device):
+        return load_starter(chunk_ms, device, threads, max_streams)
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
     target = choose_target(None, gpu, None, max_streams)
@@ -58,9 +69,26 @@ def bundle_or_default(
         return load_backend(folder, device, threads)
 
 
-def starter_or(bundle: Path | None, device: str, threads: int | None) -> streamtse.Extractor:
-    """Return an extractor for `bundle`, or for the starter model if there is no bundle."""
-    return streamtse.Extractor.from_backend(bundle_or_default(bundle, "starter", device, threads))
+def starter_or(
+    bundle: Path | None,
+    device: str,
+    threads: int | None,
+    chunk_ms: int | None = None,
+    max_streams: int | None = None,
+) -> Backend:
+    """Load `bundle`, which must have any `chunk_ms` that is given, or else the starter."""
+    size = DEFAULT_CHUNK_MS if chunk_ms is None else chunk_ms
+    Chunking(size, MAX_CONTEXT_SECONDS)  # refuses a bad size before anything is exported
+    backend = bundle_or_default(bundle, "starter", device, threads, size, max_streams)
+    return check_chunk(backend, chunk_ms)
+
+
+def _runs_shipped_graphs(device: str) -> bool:
+    """They are for the CPU, which `auto` chooses unless TensorRT is the only runtime here."""
+    if device != "auto":
+        return device == "cpu"
+    find = importlib.util.find_spec
+    return bool(find("onnxruntime")) or not any(map(find, TENSORRT_MODULES))
 
 
 def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> None:

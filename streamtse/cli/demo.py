@@ -15,7 +15,9 @@ def demo(output: Path) -> None:
     """Mix two synthetic voices, extract each, and draw their spectrograms."""
     from streamtse.bench.demo import run_demo
     from streamtse.cli.default_bundle import starter_or
+    from streamtse.runtime.extractor import Extractor
 
-    for name, gain in run_demo(starter_or(None, "auto", None), output).items():
+    extractor = Extractor.from_backend(starter_or(None, "auto", None))
+    for name, gain in run_demo(extractor, output).items():
         click.echo(f"{output / name}: {gain:+.1f} dB SI-SDR against the mixture")
     click.echo(f"Listen to {output / 'mixture.wav'} first, and see {output / 'spectrograms.png'}.")

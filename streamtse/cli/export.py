@@ -5,7 +5,13 @@ from pathlib import Path
 import click
 
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking, Offline
-from streamtse.cli.command import Command, check_chunk_or_offline, default_model
+from streamtse.cli.command import (
+    Command,
+    check_chunk_or_offline,
+    default_model,
+    limit_torch_threads,
+    threads_option,
+)
 
 DEFAULT = click.core.ParameterSource.DEFAULT
 
@@ -43,6 +49,7 @@ DEFAULT = click.core.ParameterSource.DEFAULT
     help="A file or folder of speech, to calibrate activation ranges on.",
 )
 @click.option("-o", "--output", type=Path, default="bundle", help="The bundle's folder.")
+@threads_option
 def export_engines(
     chunk: int,
     offline: bool,
@@ -54,6 +61,7 @@ def export_engines(
     max_streams: int | None,
     calibration: Path | None,
     output: Path,
+    threads: int | None,
 ) -> None:
     """Export a model as a bundle, and check every graph against PyTorch."""
     from streamtse.export.target import choose_target
@@ -66,6 +74,7 @@ def export_engines(
     seconds = MAX_CONTEXT_SECONDS if context is None else context
     chunking = Offline(seconds) if offline else Chunking(chunk, seconds)
     target = choose_target(backend, gpu, precision, max_streams)
+    limit_torch_threads(threads)
     from streamtse.export.bundle import export_bundle
 
     click.echo(f"Exporting {model} {chunking}: {target}.")

@@ -1,17 +1,25 @@
 """The `streamtse serve` command."""
 
+import logging
 import os
 import socket
 from pathlib import Path
 
 import click
 
-from streamtse.cli.command import Command, bundle_option, device_option, threads_option
+from streamtse.cli.command import (
+    Command,
+    bundle_option,
+    chunk_option,
+    device_option,
+    threads_option,
+)
 from streamtse.errors import SettingError
 
 
 @click.command(cls=Command)
 @bundle_option
+@chunk_option
 @click.option(
     "--host",
     default="127.0.0.1",
@@ -29,20 +37,29 @@ from streamtse.errors import SettingError
     show_default=True,
     help="A client that neither sends nor reads for this long is closed.",
 )
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    show_default=True,
+    help="info logs each connection's id, end and reason. No level logs audio or the token.",
+)
 @device_option
 @threads_option
 def serve(
     bundle: Path | None,
+    chunk: int | None,
     host: str,
     port: int,
     max_streams: int | None,
     allow_origin: tuple[str, ...],
     idle_seconds: float,
+    log_level: str,
     device: str,
     threads: int | None,
 ) -> None:
     """Serve live PCM over a WebSocket, files over HTTP, and a page to try them."""
-    from streamtse.cli.default_bundle import bundle_or_default
+    from streamtse.cli.default_bundle import starter_or
     from streamtse.runtime.extractor import Extractor
     from streamtse.serve.app import Server
     from streamtse.serve.settings import DEFAULT_MAX_STREAMS, TOKEN_VARIABLE, Settings, is_loopback
@@ -62,9 +79,7 @@ def serve(
         ) from error
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-        backend = bundle_or_default(
-            bundle, "starter", device, threads, max_streams=DEFAULT_MAX_STREAMS
-        )
+        backend = starter_or(bundle, device, threads, chunk, DEFAULT_MAX_STREAMS)
         default = backend.manifest.max_streams or DEFAULT_MAX_STREAMS
         extractor = Extractor.from_backend(backend, default if max_streams is None else max_streams)
         address = f"[{host}]" if ":" in host else host
@@ -72,4 +87,7 @@ def serve(
             f"{backend.manifest.model}, {backend.description}; {extractor.max_streams} streams."
         )
         click.echo(f"Serving on http://{address}:{listener.getsockname()[1]}")
+        # Only our own logger gets the level. The libraries' debug logs quote each message's bytes.
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("streamtse").setLevel(log_level.upper())
         Server(extractor, settings).run([listener])

@@ -4,18 +4,26 @@ from pathlib import Path
 
 import click
 
-from streamtse.cli.command import Command, device_option, source_model_option
+from streamtse.cli.command import (
+    Command,
+    device_option,
+    limit_torch_threads,
+    source_model_option,
+    threads_option,
+)
 
 
 @click.command(cls=Command)
 @click.argument("bundle", type=Path)
 @device_option
 @source_model_option
-def verify(bundle: Path, device: str, model: str | None) -> None:
+@threads_option
+def verify(bundle: Path, device: str, model: str | None, threads: int | None) -> None:
     """Compare BUNDLE with PyTorch, stage by stage, before and after its KV caches wrap around."""
     from streamtse.runtime.backends.registry import load_backend
 
-    backend = load_backend(bundle, device, None)
+    backend = load_backend(bundle, device, threads)
+    limit_torch_threads(threads)
     from streamtse.export.parity.compare import compare
     from streamtse.export.parity.source import source_model
 

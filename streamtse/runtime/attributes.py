@@ -1,4 +1,4 @@
-"""Refuses assignments that would have no effect, such as `stream.voice = bob`."""
+"""Refuses assignments that would have no effect, such as `stream.seed = 1`."""
 
 from typing import Any, ClassVar
 

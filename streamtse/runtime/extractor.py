@@ -68,7 +68,7 @@ class Extractor(CheckedAttributes):
         `threads` defaults to 4, and is capped at the usable cores.
         """
         if bundle is None:
-            backend = load_starter(chunk_ms, device, threads)
+            backend = load_starter(chunk_ms, device, threads, max_streams)
         else:
             backend = check_chunk(load_backend(Path(bundle), device, threads), chunk_ms)
         self._adopt(backend, max_streams)
@@ -120,10 +120,13 @@ class Extractor(CheckedAttributes):
         return self._scheduler.open_streams
 
     def enroll(
-        self, reference: Audio, sample_rate: int | None = None, **form: Unpack[AudioFormat]
+        self, reference: Audio | Voice, sample_rate: int | None = None, **form: Unpack[AudioFormat]
     ) -> Voice:
-        """Learn a voice from that person speaking alone. `form` is as for `open`."""
-        voice = Voice(reference, sample_rate, **form)
+        """Learn a voice from that person speaking alone. `form` is as for `open`.
+
+        Given a `Voice`, compute its caches now, so that they delay no chunk later.
+        """
+        voice = reference if isinstance(reference, Voice) else Voice(reference, sample_rate, **form)
         self._start(voice)
         return voice
 

@@ -258,7 +258,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):
         return self._mix(self._from_model(wet))
 
     def _mix(self, wet: Samples) -> Samples:
-        """Combine the model's output, now at the caller's rate, with the input that it came from."""
+        """Combine the model's output, now at the caller's rate, with the input it came from."""
         dry = self._dry.take(len(wet))
         if self._high_band:
             wet = self._high_band.add(wet, dry)

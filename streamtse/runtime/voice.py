@@ -39,7 +39,12 @@ class Voice:
     """Holds audio, not a model's caches, so one voice works with every bundle."""
 
     def __init__(
-        self, reference: Audio, sample_rate: int | None = None, **form: Unpack[AudioFormat]
+        self,
+        reference: Audio,
+        sample_rate: int | None = None,
+        *,
+        max_seconds: float = MAX_SECONDS,
+        **form: Unpack[AudioFormat],
     ) -> None:
         if isinstance(reference, str | os.PathLike) or hasattr(reference, "read"):
             raise VoiceError(
@@ -50,7 +55,7 @@ class Voice:
         def read() -> Iterator[Samples]:
             return Packets(**form).read_in_pieces(reference)
 
-        self._hold(_enrol(read(), read, sample_rate, MAX_SECONDS))
+        self._hold(_enrol(read(), read, sample_rate, max_seconds))
 
     def _hold(self, samples: Samples) -> None:
         self._samples = samples

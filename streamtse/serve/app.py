@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -16,17 +17,31 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket
 
 from streamtse.runtime.extractor import Extractor
+from streamtse.runtime.voice import MIN_SECONDS
+from streamtse.serve.connection_log import ConnectionLog
 from streamtse.serve.failures import describe
 from streamtse.serve.live import Session
 from streamtse.serve.service import NO_TOKEN, Service
 from streamtse.serve.settings import Settings
 from streamtse.serve.upload import extract_upload
 from streamtse.serve.watchdog import Watchdog
+from streamtse.starter import DEMO_RECORDINGS
 
 PAGE = Path(__file__).parent / "page"
 PAGE_POLICY = "default-src 'self'; media-src blob:; img-src data:; frame-ancestors 'none'"
 # These are explicit because Windows may map .js to text/plain, which browsers refuse to run.
-MEDIA_TYPES = {"page.html": "text/html", "page.js": "text/javascript", "page.css": "text/css"}
+MEDIA_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".ogg": "audio/ogg",
+}
+STATED_LIMITS = (
+    "max_reference_seconds",
+    "max_file_seconds",
+    "max_upload_bytes",
+    "max_message_bytes",
+)
 CLIENT_GONE = 499
 Endpoint = Callable[[Service, Request], Awaitable[Response]]
 
@@ -40,6 +55,7 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
 
     def route(path: str, endpoint: Endpoint, method: str = "GET", public: bool = False) -> Route:
         async def guarded(request: Request) -> Response:
+            log, reason = ConnectionLog(service, "file") if method == "POST" else None, "Extracted."
             try:
                 if refusal := service.settings.refusal(request):
                     raise HTTPException(403, refusal)
@@ -47,14 +63,16 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
                     raise HTTPException(401, NO_TOKEN, {"WWW-Authenticate": "Bearer"})
                 response = await endpoint(service, request)
             except HTTPException as error:
-                response = JSONResponse({"error": error.detail}, error.status_code, error.headers)
+                reason = error.detail
+                response = JSONResponse({"error": reason}, error.status_code, error.headers)
             except ClientDisconnect:
-                response = Response(status_code=CLIENT_GONE)
+                reason, response = "The client left.", Response(status_code=CLIENT_GONE)
             except Exception as error:
-                failure = describe(error)
-                response = JSONResponse({"error": failure.message}, failure.status)
-            if method == "POST":
-                service.ended.labels("file", response.status_code).inc()
+                status, _, reason = describe(error)
+                response = JSONResponse({"error": reason}, status)
+            if log:
+                log.end(response.status_code, reason)
+                response.headers["X-Request-Id"] = log.id
             return response
 
         return Route(path, guarded, methods=[method])
@@ -62,8 +80,12 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
     async def stream(websocket: WebSocket) -> None:
         await Session(service, websocket).run()
 
+    files = {"/": PAGE / "page.html"}
+    files |= {f"/{path.name}": path for path in (*PAGE.glob("*.js"), *PAGE.glob("*.css"))}
+    files |= {f"/demo/{path.name}": path for path in DEMO_RECORDINGS.glob("*.ogg")}
     routes = [
-        *(route(path, _page, public=True) for path in ("/", "/page.js", "/page.css")),
+        *(route(url, partial(_static, path), public=True) for url, path in files.items()),
+        route("/v1/info", _info, public=True),
         route("/health", _health, public=True),
         route("/metrics", _metrics),
         route("/v1/extract", extract_upload, "POST"),
@@ -75,10 +97,16 @@ def create_app(extractor: Extractor, settings: Settings | None = None) -> Starle
     return app
 
 
-async def _page(service: Service, request: Request) -> Response:
-    name = request.url.path.rpartition("/")[2] or "page.html"
-    headers = {"Content-Security-Policy": PAGE_POLICY}
-    return FileResponse(PAGE / name, headers=headers, media_type=MEDIA_TYPES[name])
+async def _static(path: Path, service: Service, request: Request) -> Response:
+    # Without no-cache, a browser could mix the scripts of two releases.
+    headers = {"Content-Security-Policy": PAGE_POLICY, "Cache-Control": "no-cache"}
+    return FileResponse(path, headers=headers, media_type=MEDIA_TYPES[path.suffix])
+
+
+async def _info(service: Service, request: Request) -> Response:
+    limits = {name: getattr(service.settings, name) for name in STATED_LIMITS}
+    facts = {"needs_token": bool(service.settings.token), "chunk_ms": service.extractor.chunk_ms}
+    return JSONResponse(facts | limits | {"min_reference_seconds": MIN_SECONDS})
 
 
 async def _health(service: Service, request: Request) -> Response:

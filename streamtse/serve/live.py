@@ -3,43 +3,33 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.types import Message
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from streamtse.errors import CapacityError, SettingError
+from streamtse.errors import AudioError, CapacityError, SettingError
 from streamtse.runtime.async_stream import AsyncStream
-from streamtse.runtime.audio.packets import Pcm
+from streamtse.runtime.stream import Stream
+from streamtse.runtime.voice import Voice
+from streamtse.serve.connection_log import ConnectionLog
 from streamtse.serve.failures import REFUSED, describe
-from streamtse.serve.options import StreamOptions
+from streamtse.serve.messages import CONTROL, START, ChangeVoice, Enroll, Reference, Set, parse
 from streamtse.serve.service import NO_TOKEN, SHUTTING_DOWN, Service
 
 DONE, IDLE, DISCONNECTED, RESTARTING = 1000, 1001, 1006, 1012
+REASONS = {
+    DONE: "The client flushed.",
+    IDLE: "The client was idle.",
+    DISCONNECTED: "The client left without a flush.",
+    RESTARTING: "The service is shutting down.",
+}
 # At shutdown, a message that arrives within this time was already in flight, and is processed.
 IN_FLIGHT_SECONDS = 0.005
 # A long message is processed in blocks, to keep replies small and to notice a disconnect early.
 BLOCK_BYTES = 65_536
-
-
-class Start(StreamOptions):
-    """The client's first message: its token, its audio format and the stream's options."""
-
-    token: str | None = None
-    sample_rate: int = 16_000
-    channels: int = 1
-    pcm: Pcm = "s16le"
-
-
-class Control(BaseModel):
-    """A message that changes an open stream's settings, or ends the stream."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-    type: Literal["set", "flush"]
-    bypass: bool | None = None
-    max_attenuation_db: float | None = Field(None, ge=0)
 
 
 class Session:
@@ -48,10 +38,14 @@ class Session:
     def __init__(self, service: Service, socket: WebSocket) -> None:
         self._service, self._socket, self._settings = service, socket, service.settings
         self._receiving: asyncio.Future[Message] | None = None
+        self._log = ConnectionLog(service, "stream")
+        self._counts = {"late_chunks": 0, "skipped_chunks": 0}
+        self._announced: Voice | None = None  # the voice that the client knows to be in use
 
     async def run(self) -> None:
         """Serve the connection to its end, and tell the client why it closed."""
-        if self._settings.refusal(self._socket):
+        if refusal := self._settings.refusal(self._socket):
+            self._log.end(REFUSED, refusal)
             await self._socket.close(REFUSED)  # before the handshake, this is an HTTP 403
             return
         await self._socket.accept()
@@ -68,7 +62,7 @@ class Session:
             self._draining.cancel()
             if self._receiving:
                 self._receiving.cancel()
-        self._service.ended.labels("stream", code).inc()
+        self._log.end(code, fault or REASONS[code], **self._counts)
         if code != DISCONNECTED:
             with suppress(WebSocketDisconnect, OSError, RuntimeError):
                 async with asyncio.timeout(self._settings.handshake_seconds):
@@ -81,26 +75,35 @@ class Session:
         if self._socket.query_params:
             raise SettingError("This address takes no query. Put options in the first message.")
         with self._service.admitted("handshake"):
-            start = _parse(Start, await self._opening_message())
+            self._start = start = parse(START, await self._opening_message())
         if not self._settings.accepts(self._socket, start.token):
             raise SettingError(NO_TOKEN)
+        extractor = self._service.extractor
         with self._service.admitted("stream"):
-            reference = await self._opening_message()
-            if not isinstance(reference, bytes):
-                raise SettingError("The second message must be binary: the reference's audio file.")
-            voice, extractor = await self._service.voice(reference), self._service.extractor
-            options = start.model_dump(exclude={"token"}, exclude_none=True)
-            async with await extractor.open_async(voice, **options) as live:
-                del reference, voice  # the stream holds all that it needs
-                facts: dict[str, Any] = {
+            if start.reference != "none":
+                self._announced = await self._voice(start.reference, await self._opening_message())
+            async with await extractor.open_async(self._announced, **start.keywords()) as live:
+                self._log.event(f"started with {start!r}")
+                facts = {
+                    "id": self._log.id,
                     "chunk_ms": extractor.chunk_ms,
                     "max_streams": extractor.max_streams,
+                    "delay_seconds": live.stream.delay_seconds,
                 }
-                facts["delay_seconds"] = live.stream.delay_seconds
                 await self._send({"type": "ready", **facts})
                 code = await self._relay(live)
-                await self._reply(live, await live.flush())
+                await self._reply(live.stream, await live.flush())
         return code
+
+    async def _voice(self, kind: Reference, message: bytes | str) -> Voice:
+        if not isinstance(message, bytes):
+            raise SettingError(
+                'This message must be binary: the reference. To send none, set "reference": "none".'
+            )
+        if kind == "file":
+            return await self._service.voice(message)
+        form = self._start.model_dump(include={"channels", "channel", "pcm"})
+        return await self._service.raw_voice(message, self._start.sample_rate, **form)
 
     async def _opening_message(self) -> bytes | str:
         if (message := await self._receive(self._settings.greeting_seconds)) is None:
@@ -110,24 +113,57 @@ class Session:
     async def _relay(self, live: AsyncStream) -> int:
         """Process messages until the stream should be flushed. Return the close code."""
         drain_deadline = math.inf
+        expected: Reference = "none"  # whether the next message is a reference, and of what kind
         while time.monotonic() < drain_deadline:
             message = await self._receive(self._settings.idle_seconds)
             if message is None:
                 break
-            if isinstance(message, bytes):
-                for offset in range(0, len(message), BLOCK_BYTES):
-                    began = time.perf_counter()
-                    output = await live.push(message[offset : offset + BLOCK_BYTES])
-                    if chunks := len(live.stream.activities):
-                        self._service.chunk_seconds.observe((time.perf_counter() - began) / chunks)
-                    await self._reply(live, output)
-            elif _apply(_parse(Control, message), live) == "flush":
-                return DONE
+            if expected != "none":
+                await self._change_voice(live.stream, self._voice(expected, message))
+                expected = "none"
+            elif isinstance(message, bytes):
+                await self._push(live, message)
+            else:
+                self._log.event(f"received {(control := parse(CONTROL, message))!r}")
+                match control:
+                    case ChangeVoice(reference="none"):
+                        live.stream.voice = self._announced = None
+                    case ChangeVoice():
+                        expected = control.reference
+                    case Enroll():
+                        await self._change_voice(live.stream, live.enroll())
+                    case Set():
+                        _apply(control, live.stream)
+                        if control.type == "flush":
+                            return DONE
             if self._draining.done():
                 drain_deadline = min(
                     drain_deadline, time.monotonic() + self._settings.drain_seconds / 2
                 )
         return RESTARTING if self._draining.done() else IDLE
+
+    async def _push(self, live: AsyncStream, audio: bytes) -> None:
+        for offset in range(0, len(audio), BLOCK_BYTES):
+            began = time.perf_counter()
+            output = await live.push(audio[offset : offset + BLOCK_BYTES])
+            if chunks := len(live.stream.activities):
+                self._service.chunk_seconds.observe((time.perf_counter() - began) / chunks)
+            await self._reply(live.stream, output)
+
+    async def _change_voice(self, stream: Stream, voice: Awaitable[Voice]) -> None:
+        """An unusable voice does not end the call, which goes on as it was."""
+        try:
+            stream.voice = await asyncio.to_thread(self._service.extractor.enroll, await voice)
+        except AudioError as error:
+            self._log.event(f"refused a voice: {str(error)!r}")
+            await self._send({"type": "refused", "message": str(error)})
+        await self._announce_voice(stream)
+
+    async def _announce_voice(self, stream: Stream) -> None:
+        if stream.voice is not self._announced:
+            self._announced = stream.voice
+            self._log.event("enrolled")
+            await self._send({"type": "enrolled"})
 
     async def _receive(self, seconds: float) -> bytes | str | None:
         """Return the next message, or None if the client is idle or the service is closing."""
@@ -147,11 +183,19 @@ class Session:
             )
         return data
 
-    async def _reply(self, live: AsyncStream, output: Any) -> None:
+    async def _reply(self, stream: Stream, output: Any) -> None:
+        if not (len(output) or stream.activities):  # most packets complete no chunk
+            return
+        late, skipped = stream.late_chunks, stream.skipped_chunks
+        self._service.late_chunks.inc(late - self._counts["late_chunks"])
+        self._service.skipped_chunks.inc(skipped - self._counts["skipped_chunks"])
+        self._counts = {"late_chunks": late, "skipped_chunks": skipped}
+        await self._announce_voice(stream)
         if len(output):
             await self._send(output)
-        for activity in live.stream.activities:
-            await self._send({"type": "activity", "value": round(activity, 3)})
+        timing = self._counts | {"lag_seconds": round(stream.lag_seconds, 3)}
+        for activity in stream.activities:
+            await self._send({"type": "activity", "value": round(activity, 3), **timing})
 
     async def _send(self, message: bytes | dict[str, Any]) -> None:
         async with asyncio.timeout(self._settings.idle_seconds):
@@ -161,23 +205,11 @@ class Session:
                 await self._socket.send_json(message)
 
 
-def _parse(kind: Any, message: bytes | str) -> Any:
-    if not isinstance(message, str):
-        raise SettingError("Expected a JSON text message. Start with one, such as {}.")
-    try:
-        return kind.model_validate_json(message)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        name = ".".join(map(str, fault["loc"]))[:80] or "message"
-        raise SettingError(
-            f"Bad {name}: {fault['msg']}. See the protocol's description."
-        ) from error
-
-
-def _apply(control: Control, live: AsyncStream) -> str:
+def _apply(control: Set, stream: Stream) -> None:
     if control.bypass is not None:
-        live.stream.bypass = control.bypass
+        stream.bypass = control.bypass
+    if control.residual is not None:
+        stream.residual = control.residual
     if "max_attenuation_db" in control.model_fields_set:
         limit = control.max_attenuation_db
-        live.stream.max_attenuation_db = math.inf if limit is None else limit
-    return control.type
+        stream.max_attenuation_db = math.inf if limit is None else limit

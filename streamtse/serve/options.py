@@ -16,6 +16,7 @@ class StreamOptions(BaseModel):
     seed: int = 0
     top_k: int | None = None
     max_attenuation_db: float | None = Field(None, ge=0)
+    residual: bool = False
 
 
 def parse_query(query: QueryParams) -> StreamOptions:

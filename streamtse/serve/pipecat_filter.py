@@ -11,12 +11,14 @@ from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.stream import check_attenuation
 from streamtse.runtime.voice import Voice
-
-SAMPLE_BYTES = 2
+from streamtse.serve.delay_line import DelayLine
 
 
 class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
-    """Keeps one voice in mono audio. Each frame keeps its length, and has a fixed delay."""
+    """Keeps one voice in mono audio. Each frame keeps its length, and has a fixed delay.
+
+    With no `voice`, it enrols from the first seconds of speech.
+    """
 
     _how_to_change = (
         "Send a FilterEnableFrame or a FilterUpdateSettingsFrame. For another voice, make another "
@@ -24,20 +26,18 @@ class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
     )
 
     def __init__(
-        self, extractor: Extractor, voice: Voice, max_attenuation_db: float = math.inf
+        self, extractor: Extractor, voice: Voice | None = None, max_attenuation_db: float = math.inf
     ) -> None:
         self._extractor, self._voice = extractor, voice
         self._max_attenuation_db, self._enabled = check_attenuation(max_attenuation_db), True
         self._live: AsyncStream | None = None
-        self._ready, self._interrupted = bytearray(), False
+        self._interrupted = False
 
     async def start(self, sample_rate: int) -> None:
         """Open a stream at the transport's sample rate."""
         self._live = await self._extractor.open_async(self._voice, sample_rate)
         self._configure()
-        # Voice detection downstream wants steady frames, not a chunk's worth at a time.
-        delay = math.ceil(self._live.stream.delay_seconds * sample_rate)
-        self._ready = bytearray(SAMPLE_BYTES * delay)
+        self._line = DelayLine(self._live.stream)
 
     async def stop(self) -> None:
         """Close the stream."""
@@ -63,15 +63,14 @@ class TargetSpeakerFilter(CheckedAttributes, BaseAudioFilter):
         if self._live is None:
             raise StreamClosedError("The filter has not been started. Give it to a transport.")
         if self._interrupted:
+            self._voice = self._live.stream.voice
             await self.stop()
             await self.start(self._live.stream.sample_rate)
         # A transport that pauses cancels this call, which may close the stream.
         self._interrupted = True
-        self._ready += await self._live.push(audio)
+        output = await self._live.push(audio)
         self._interrupted = False
-        output = bytes(self._ready[: len(audio)])
-        del self._ready[: len(audio)]
-        return output
+        return self._line.exchange(output, len(audio))
 
     def _configure(self) -> None:
         if self._live:

@@ -4,11 +4,12 @@ import asyncio
 import io
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from typing import Any, Unpack
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from streamtse.errors import CapacityError
+from streamtse.runtime.audio.types import AudioFormat
 from streamtse.runtime.extractor import Extractor
 from streamtse.runtime.voice import Voice
 from streamtse.serve.settings import SPARE_CONNECTIONS, Settings
@@ -40,6 +41,8 @@ class Service:
         self.chunk_seconds = Histogram(
             "chunk_seconds", "A live chunk's wait and work", buckets=CHUNK_BUCKETS, **ours
         )
+        self.late_chunks = Counter("late_chunks", "Live chunks done behind real time", **ours)
+        self.skipped_chunks = Counter("skipped_chunks", "Live chunks passed to catch up", **ours)
 
     @contextmanager
     def admitted(self, kind: str) -> Iterator[None]:
@@ -83,3 +86,10 @@ class Service:
         """Load a voice from an uploaded file's bytes, without blocking the event loop."""
         max_seconds = self.settings.max_reference_seconds
         return await asyncio.to_thread(Voice.load, io.BytesIO(file), max_seconds)
+
+    async def raw_voice(
+        self, data: bytes, sample_rate: int | None, **form: Unpack[AudioFormat]
+    ) -> Voice:
+        """Make a voice from raw PCM, without blocking the event loop."""
+        max_seconds = self.settings.max_reference_seconds
+        return await asyncio.to_thread(Voice, data, sample_rate, max_seconds=max_seconds, **form)

@@ -40,15 +40,14 @@ class ChunkLoop:
 
     def __init__(self, backend: Backend, scheduler: Scheduler, seed: int, top_k: int) -> None:
         self._manifest, self._scheduler = backend.manifest, scheduler
-        # A model that only filters draws no tokens.
-        self._uniform = self._manifest.tensors.get("uniform")
-        self._sampling = {"top_k": np.array([top_k])} if self._uniform else {}
+        self._uniform_shape = (1, *self._manifest.tensors["uniform"].shape[1:])
+        self._top_k = top_k
         self._slot = scheduler.take_slot()
         self._random = np.random.default_rng(seed)
 
     def set_voice(self, start: dict[str, Array]) -> None:
         """Take the state that the next first chunk starts from."""
-        self._start = start | self._sampling
+        self._start = start | {"top_k": np.array([self._top_k])}
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""

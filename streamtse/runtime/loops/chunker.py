@@ -101,7 +101,9 @@ class Chunker:
         stop = len(output) if self._running else max(len(output) - MEL_HOP, 0) if voice else 0
         self._filled, self._owed, self._first = 0, self._owed - len(output), False
         parts = np.split(output, [min(start, stop), stop])
-        return [Block(x, passes) for x, passes in zip(parts, (True, False, True), strict=True) if len(x)]
+        return [
+            Block(x, passes) for x, passes in zip(parts, (True, False, True), strict=True) if len(x)
+        ]
 
     def _extract(self, voice: Voice | None) -> Samples:
         """Run the chunk. If the voice has changed, run it for both, and fade from old to new."""
