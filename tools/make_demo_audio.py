@@ -9,7 +9,9 @@ import soxr
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
+from streamtse.audio import read_model_rate
 from streamtse.chunking import SAMPLE_RATE
+from streamtse.evaluation.cases import mix
 from streamtse.starter import DEMO_RECORDINGS
 
 RMS = 0.05
@@ -27,6 +29,12 @@ SCRIPTS = {
 }
 
 
+def write_mixture() -> None:
+    """Mix the two voices at equal loudness, for the README's example and the service's page."""
+    woman, man = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
+    soundfile.write(DEMO_RECORDINGS / "mixture.ogg", woman + man, SAMPLE_RATE)
+
+
 def main() -> None:
     """Synthesise each voice's reference and speech, and overwrite the shipped recordings."""
     for (speaker, name), (reference, speech) in SCRIPTS.items():
@@ -39,6 +47,7 @@ def main() -> None:
             soundfile.write(
                 DEMO_RECORDINGS / f"{stem}.ogg", samples * RMS / samples.std(), SAMPLE_RATE
             )
+    write_mixture()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking, DynamicAxis, Offline
 from streamtse.export.lowering.fused_operators import write_weights
 from streamtse.export.lowering.lower import lower
-from streamtse.export.onnx.interface import describe, with_slots
+from streamtse.export.onnx.interface import describe
 from streamtse.export.onnx.partition import Call, kernel_nodes, split_at_kernels, split_decode_step
 from streamtse.export.onnx.trace import trace
 from streamtse.export.onnx.weights import WeightsFile
@@ -29,6 +29,7 @@ from streamtse.model.startse.network import StarTSE
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
+from streamtse.runtime.tensor_spec import with_slots
 
 
 def export_bundle(

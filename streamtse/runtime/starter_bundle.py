@@ -4,11 +4,14 @@ Their folder is a bundle for 560 ms chunks. Each other chunk size adds a manifes
 names end in that size, and all read the one file of weights.
 """
 
+import dataclasses
+
 from streamtse.errors import SettingError
 from streamtse.runtime.backends import onnx_cpu
 from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.backends.registry import AUTO, check_device, thread_count
-from streamtse.runtime.manifest import read_manifest
+from streamtse.runtime.manifest import check_max_streams, read_manifest
+from streamtse.runtime.tensor_spec import with_slots
 from streamtse.starter import STARTER_BUNDLE
 
 DEFAULT_CHUNK_MS = 560
@@ -21,8 +24,11 @@ def file_suffix(chunk_ms: int) -> str:
     return "" if chunk_ms == DEFAULT_CHUNK_MS else f"-{chunk_ms}"
 
 
-def load_starter(chunk_ms: int | None, device: str, threads: int | None) -> Backend:
-    """Load the shipped graphs on the CPU. Nothing is written, and nothing is downloaded."""
+def load_starter(chunk_ms: int | None, device: str, threads: int | None, max_streams: int | None) -> Backend:
+    """Load the shipped graphs on the CPU. Nothing is written, and nothing is downloaded.
+
+    They run as if they had been exported with this `--max-streams`, or with none.
+    """
     chunk_ms = DEFAULT_CHUNK_MS if chunk_ms is None else chunk_ms
     check_device(device)
     if chunk_ms not in SHIPPED_CHUNKS_MS:
@@ -36,6 +42,10 @@ def load_starter(chunk_ms: int | None, device: str, threads: int | None) -> Back
             "machine, and load its bundle."
         )
     manifest = read_manifest(STARTER_BUNDLE, suffix=file_suffix(int(chunk_ms)))
+    manifest = dataclasses.replace(manifest, max_streams=check_max_streams(max_streams))
+    if (max_streams or 1) == 1:
+        tensors = {name: with_slots(spec, 1) for name, spec in manifest.tensors.items()}
+        manifest = dataclasses.replace(manifest, tensors=tensors, slots=1, batched={})
     return onnx_cpu.ENTRY.load(STARTER_BUNDLE, manifest, 0, thread_count(threads))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,3 +28,8 @@ class TensorSpec:
     def nbytes(self) -> int:
         """The buffer's size in bytes, at its largest."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def with_slots(spec: TensorSpec, slots: int) -> TensorSpec:
+    """Return the spec of the same tensor for a batch of `slots` streams."""
+    return replace(spec, shape=[slots, *spec.shape[1:]])

@@ -27,9 +27,10 @@ class ConnectionLog:
         """Record the close code or HTTP status, and why."""
         self._service.ended.labels(self._kind, code).inc()
         level = logging.WARNING if code in NO_ROOM or any(counts.values()) else logging.INFO
+        # The reason is quoted, as it may hold a client's text.
         logger.log(
             logging.ERROR if code in FAILURES else level,
-            "%s %s ended code=%d seconds=%.1f%s reason=%r",  # quoted, as it may hold a client's text
+            "%s %s ended code=%d seconds=%.1f%s reason=%r",
             self._kind,
             self.id,
             code,

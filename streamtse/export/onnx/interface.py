@@ -11,6 +11,7 @@ from streamtse.chunking import Chunking
 from streamtse.model.cache.ring import Tensors
 from streamtse.model.steps import Steps
 from streamtse.runtime.manifest import GraphSpec, Manifest, TensorSpec
+from streamtse.runtime.tensor_spec import with_slots
 
 # Suffixes of the outputs that give a state its initial value, and its next one.
 START, NEXT = ".start", ".next"
@@ -65,11 +66,6 @@ def describe(steps: Steps, slots: int = 1) -> tuple[Manifest, dict[str, list[str
     for name, spec in manifest.buffers(manifest.stream_graphs).items():
         specs[name] = with_slots(spec, slots)
     return dataclasses.replace(manifest, tensors=specs, slots=slots), output_names
-
-
-def with_slots(spec: TensorSpec, slots: int) -> TensorSpec:
-    """Return the spec of the same tensor for a batch of `slots` streams."""
-    return dataclasses.replace(spec, shape=[slots, *spec.shape[1:]])
 
 
 def _graph_spec(inputs: list[str], outputs: dict[str, str], caches: Collection[str]) -> GraphSpec:

@@ -1,94 +1,204 @@
-const RATE = 16000;
-const clips = {};
-const part = (section, tag) => document.querySelector(`#${section} ${tag}`);
-const say = (text) => (document.querySelector("#status").textContent = text);
+// What each control does.
 
-// The browser decodes, so whatever it can play or record will do.
-async function decode(blob) {
-  const audio = await new OfflineAudioContext(1, 1, RATE).decodeAudioData(await blob.arrayBuffer());
-  const mono = new Float32Array(audio.length);
-  for (let channel = 0; channel < audio.numberOfChannels; channel++)
-    audio.getChannelData(channel).forEach((x, i) => (mono[i] += x / audio.numberOfChannels));
-  return mono;
+import { MODEL_RATE, WAV_HEADER_BYTES, decode, openCapture, openContext, openMicrophone, releaseOn, toPcm, wav } from "./audio.js";
+import { Call } from "./call.js";
+import { TokenError, UNREACHABLE, extract, get, readInfo } from "./service.js";
+import { duration, isExtracting, isIn, isLive, megabytes, onChange, replace, set, start, state, whyNotExtract } from "./state.js";
+import { darkScheme, find, render } from "./view.js";
+import { bars } from "./waveform.js";
+
+const MAX_RECORDED_SECONDS = { voice: 30, mixture: 600 };
+
+const players = document.querySelectorAll("audio");
+const infoRead = readInfo((outage) => set({ outage })).then((info) => set({ info, outage: "" }));
+const token = () => find("#token input").value.trim();
+const stem = (name) => name.replace(/\.\w+$/, "").slice(0, 80);
+
+function pausePlayers(except) {
+  for (const player of players) if (player !== except) player.pause();
 }
 
-function wav(samples) {
-  const pcm = Int16Array.from(samples, (x) => Math.max(-32768, Math.min(32767, Math.round(x * 32768))));
-  const words = (...values) => new Uint32Array(values);
-  const format = words(16, 0x10001, RATE, 2 * RATE, 0x100002); // 16-bit mono PCM
-  return new Blob(["RIFF", words(36 + pcm.byteLength), "WAVEfmt ", format, "data", words(pcm.byteLength), pcm]);
+function askForToken(error) {
+  if (error instanceof TokenError) find("#token input").select();
+  throw error;
 }
 
-function show(section, blob, layers) {
-  const canvas = part(section, "canvas"), pen = canvas.getContext("2d"), { width, height } = canvas;
-  const peak = (samples) => samples.reduce((most, x) => Math.max(most, Math.abs(x)), 1e-6);
-  pen.clearRect(0, 0, width, height);
-  const scale = layers.length && height / peak(layers[0]);
-  layers.forEach((samples, layer) => {
-    pen.fillStyle = layer === layers.length - 1 ? "#2a7de1" : "#8888";
-    for (let x = 0, step = samples.length / width; x < width; x++) {
-      const size = scale * peak(samples.subarray(x * step, (x + 1) * step + 1));
-      pen.fillRect(x, (height - size) / 2, 1, size);
-    }
+// The voice and the mixture
+
+/** Put a clip in use once `source(update, signal)` has given its file. */
+function loadClip(role, fields, source) {
+  replace("result");
+  return start(role, fields, async (update, signal) => {
+    const file = await source(update, signal);
+    update({ phase: "reading" });
+    await infoRead;
+    update({ phase: "ready", file, ...(await readClip(role, fields.name, file)) });
+    if (role === "voice" && !signal.aborted) sendVoice();
   });
-  const player = part(section, "audio");
-  URL.revokeObjectURL(player.src);
-  player.src = blob ? URL.createObjectURL(blob) : "";
 }
 
-async function accept(section, blob, name) {
-  delete clips[section];
-  part("result", "a").hidden = true;
-  for (const outdated of [section, "result"]) show(outdated, null, []);
-  try {
-    show(section, blob, [(clips[section] = await decode(blob))]);
-    say(`${name}: ${(clips[section].length / RATE).toFixed(1)} s`);
-  } catch {
-    say(`${name} is not audio that this browser can read. Try a WAV or MP3 file.`);
+async function readClip(role, name, file) {
+  const { info } = state;
+  if (file.size > info.max_upload_bytes) {
+    const limit = megabytes(info.max_upload_bytes);
+    throw new Error(`${name} is ${megabytes(file.size)}, and the limit is ${limit}. Cut or compress it.`);
   }
-  part("result", "button").disabled = !(clips.reference && clips.mixture);
+  const samples = await decode(file).catch(() => {
+    throw new Error(`${name} is not audio that this browser can read. Try a WAV or MP3 file.`);
+  });
+  const seconds = samples.length / MODEL_RATE;
+  const most = role === "voice" ? info.max_reference_seconds : info.max_file_seconds;
+  if (seconds > most) {
+    throw new Error(`${name} lasts ${duration(seconds)}, and the limit is ${duration(most)}. Cut it.`);
+  }
+  if (role === "voice" && seconds < info.min_reference_seconds) {
+    throw new Error(`${name} is under ${duration(info.min_reference_seconds)} long. Give about 5 s.`);
+  }
+  return { samples, seconds, bars: bars(samples) };
 }
 
-for (const section of ["reference", "mixture"]) {
-  const button = part(section, "button");
-  let recorder;
-  part(section, "input").onchange = ({ target: { files: [file] } }) => file && accept(section, file, file.name);
-  button.onclick = async () => {
-    if (recorder?.state === "recording") return recorder.stop();
-    try {
-      // The browser's own clean-up would fight the model.
-      const audio = { echoCancellation: false, noiseSuppression: false };
-      recorder = new MediaRecorder(await navigator.mediaDevices.getUserMedia({ audio }));
-    } catch {
-      return say("Recording needs a microphone, your permission, and HTTPS or localhost.");
-    }
-    recorder.ondataavailable = ({ data }) => {
-      recorder.stream.getTracks().forEach((track) => track.stop());
-      button.textContent = "Record";
-      accept(section, data, "The recording");
-    };
-    recorder.start();
-    button.textContent = "Stop";
+async function record(role, update, signal) {
+  const finished = new AbortController();
+  const until = AbortSignal.any([signal, finished.signal]);
+  const finish = () => finished.abort();
+  const context = openContext(until);
+  const blocks = [];
+  const microphone = await openMicrophone(context, until, finish);
+  const capture = await openCapture(context, until, (samples) => {
+    const seconds = Math.floor((blocks.push(toPcm(samples)) * samples.length) / context.sampleRate);
+    if (seconds >= MAX_RECORDED_SECONDS[role]) finish();
+    else if (seconds !== state[role].seconds) update({ seconds });
+  }).catch(() => Promise.reject(new Error(UNREACHABLE)));
+  microphone.connect(capture);
+  update({ phase: "recording", seconds: 0, finish });
+  await new Promise((resolve) => releaseOn(until, resolve));
+  if (!blocks.length) throw new Error("Nothing was recorded. Speak before you press Stop.");
+  return wav(blocks, context.sampleRate);
+}
+
+function toggleRecording(role) {
+  if (isIn(role, "recording")) return state[role].finish();
+  if (isIn(role, "opening")) return replace(role);
+  pausePlayers();
+  loadClip(role, { phase: "opening", name: `recorded-${role}.wav` }, (...task) => record(role, ...task));
+}
+
+function removeClip(role) {
+  replace("result");
+  replace(role);
+  if (role === "voice") sendVoice();
+}
+
+async function runDemo(speaker) {
+  const load = (role, name) => loadClip(role, { phase: "reading", name }, () => get(`demo/${name}`));
+  const loading = [load("voice", `${speaker}-reference.ogg`), load("mixture", "mixture.ogg")];
+  const { voice, mixture } = state;
+  await Promise.all(loading);
+  if (state.voice === voice && state.mixture === mixture) extractMixture();
+}
+
+// The result
+
+function extractMixture() {
+  if (whyNotExtract() || isExtracting()) return;
+  const { voice, mixture } = state;
+  start("result", { phase: "uploading", uploaded: 0, seconds: 0 }, async (update, signal) => {
+    const began = Date.now();
+    const clock = setInterval(() => update({ seconds: Math.round((Date.now() - began) / 1000) }), 1000);
+    const onUpload = (uploaded) => update({ uploaded, phase: uploaded < 1 ? "uploading" : "extracting" });
+    const request = { voice: voice.file, mixture: mixture.file, seconds: mixture.seconds, token: token() };
+    const file = await extract({ ...request, signal, onUpload })
+      .catch(askForToken)
+      .finally(() => clearInterval(clock));
+    const name = `${stem(mixture.name)}__${stem(voice.name)}.wav`;
+    update({ bars: bars(await decode(file)), phase: "done", file, name });
+  });
+}
+
+function useToken() {
+  start("token", { phase: "checking" }, async (update) => {
+    await get("metrics", token());
+    update({ phase: "accepted" });
+    if (!isIn("result", "done")) extractMixture();
+  });
+}
+
+// Live
+
+function goLive(samples) {
+  pausePlayers();
+  start("live", { phase: "connecting" }, async (update, signal) => {
+    const call = new Call(signal, update);
+    update({ call });
+    call.setBypass(state.bypass);
+    sendVoice();
+    await call.run(token(), samples).catch(askForToken);
+    if (!signal.aborted) stopLive();
+  });
+}
+
+/** End the call, and leave its picture and figures on the page. */
+function stopLive() {
+  if (isLive()) replace("live", { ...state.live, phase: "ended" });
+}
+
+function sendVoice() {
+  if (!isLive()) return;
+  const voice = isIn("voice", "ready") ? state.voice : null;
+  let file = voice?.file;
+  if (file?.size > state.info.max_message_bytes) {
+    // The service wants only five seconds, so the start of a long voice is enough.
+    const fitting = Math.floor((state.info.max_message_bytes - WAV_HEADER_BYTES) / 2);
+    file = wav([toPcm(voice.samples.subarray(0, fitting))], MODEL_RATE);
+  }
+  state.live.call.setVoice(file);
+  set({ live: Object.assign(state.live, { voice, answer: null }) });
+}
+
+// Controls
+
+function onClick(selector, action) {
+  // A double click is one click. Its second half would land on Stop or Cancel.
+  find(selector).onclick = (event) => event.detail > 1 || action();
+}
+
+for (const role of ["voice", "mixture"]) {
+  const picker = find(`#${role} input`);
+  picker.onchange = () => {
+    const [file] = picker.files;
+    picker.value = ""; // so that picking the same file again is a change
+    if (file) loadClip(role, { phase: "reading", name: file.name }, () => file);
+  };
+  onClick(`#${role} .record`, () => toggleRecording(role));
+  onClick(`#${role} .remove`, () => removeClip(role));
+}
+for (const speaker of ["woman", "man"]) onClick(`#demo [value=${speaker}]`, () => runDemo(speaker));
+onClick("#result .extract", extractMixture);
+onClick("#result .cancel", () => replace("result", { phase: "cancelled" }));
+onClick("#live .speak", () => goLive());
+onClick("#live .replay", () => goLive(state.mixture.samples));
+onClick("#live .stop", stopLive);
+find("#live input").onchange = ({ target: { checked: bypass } }) => {
+  set({ bypass });
+  if (isLive()) state.live.call.setBypass(bypass);
+};
+find("#token").onsubmit = (event) => {
+  event.preventDefault();
+  useToken();
+};
+find("#token input").oninput = () => replace("token");
+for (const player of players) {
+  player.onplay = () => {
+    pausePlayers(player);
+    stopLive();
   };
 }
-
-part("result", "button").onclick = async ({ target: button }) => {
-  const body = new FormData(), { mixture } = clips;
-  for (const [name, samples] of Object.entries(clips)) body.append(name, wav(samples));
-  button.disabled = true;
-  say("Extracting…");
-  try {
-    const headers = { Authorization: `Bearer ${part("token", "input").value}` };
-    const reply = await fetch("v1/extract", { method: "POST", body, headers });
-    if (!reply.ok) throw new Error((await reply.json()).error);
-    const blob = await reply.blob();
-    show("result", blob, [mixture, await decode(blob)]);
-    Object.assign(part("result", "a"), { href: part("result", "audio").src, hidden: false });
-    say("Done. The result is in blue, over the mixture in grey.");
-  } catch (error) {
-    say(error.message);
-  }
-  button.disabled = false;
-};
-
-document.querySelector("#token").hidden = !(await (await fetch("health")).json()).needs_token;
+// The browser may keep a page that has been left, so that Back is quick. It must not keep listening.
+addEventListener("pagehide", () => {
+  stopLive();
+  for (const role of ["voice", "mixture"]) if (isIn(role, "opening", "recording")) replace(role);
+  if (isExtracting()) replace("result", { phase: "cancelled" });
+});
+addEventListener("resize", render);
+darkScheme.addEventListener("change", render);
+onChange(render);
