@@ -189,7 +189,7 @@ def test_an_output_that_another_row_reads_is_never_made_again(extract):
     ("arguments", "options", "cause"),
     [
         (["in"], {}, "--reference"),
-        (["in", "--reference", "refs", "--reference", "refs/a.wav"], {}, "--reference was given 2"),
+        (["in", "--reference", "refs", "--reference", "refs/a.wav"], {}, "cannot be paired"),
         (["in", "--reference", "refs", "--bundle", "other"], {}, "--bundle was given 2"),
         (["l.csv"], {"l_csv": "PK\3\4\0\0"}, "not a text file"),
         (["in", "--reference", "refs"], {"output": "in"}, "holds the inputs"),

@@ -153,22 +153,18 @@ def test_kernels_are_cached_with_no_home_and_a_read_only_package(kernel_folder, 
 
 
 @needs_namespaces
-def test_extract_exports_its_default_bundle_with_no_home(homeless, tmp_path):
-    run_offline(MAIN, "extract", *FILES, "-o", tmp_path / "out.wav", environment=homeless)
-    assert (tmp_path / "out.wav").exists()
+def test_a_default_bundle_is_exported_once_with_no_home_and_used_from_a_read_only_cache(
+    homeless, tmp_path
+):
+    arguments = ("extract", *FILES, "--chunk", "320", "-o", tmp_path / "out.wav")
+    run_offline(MAIN, *arguments, environment=homeless)
     (cache,) = (tmp_path / "tmp").glob("streamtse-cache-*")
     assert (cache.stat().st_mode & 0o777, len(list(cache.glob("*/manifest.json")))) == (0o700, 1)
-
-
-@needs_namespaces
-def test_a_default_bundle_in_a_read_only_cache_is_used(starter_bundle, homeless, tmp_path):
-    cache = starter_bundle.parents[1]
-    run_offline(
-        MAIN,
-        *("extract", *FILES, "-o", tmp_path / "out.wav"),
-        setup=f"mount --bind -o ro {cache} {cache}",
-        environment=homeless | {"XDG_CACHE_HOME": str(cache)},
-    )
+    (image := tmp_path / "image").mkdir()
+    cache.rename(image / "streamtse")
+    (tmp_path / "out.wav").unlink()
+    setup, environment = f"mount --bind -o ro {image} {image}", {"XDG_CACHE_HOME": str(image)}
+    run_offline(MAIN, *arguments, setup=setup, environment=homeless | environment)
     assert (tmp_path / "out.wav").exists()
     assert not list((tmp_path / "tmp").glob("streamtse-cache-*"))
 
@@ -179,7 +175,7 @@ def test_a_temporary_cache_that_others_can_write_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (planted := tmp_path / f"streamtse-cache-{os.geteuid()}").mkdir()
     planted.chmod(0o777)
-    result = cli("extract", *FILES, "-o", tmp_path / "out.wav")
+    result = cli("extract", *FILES, "--chunk", 320, "-o", tmp_path / "out.wav")
     assert_refused(result, "private folder", "XDG_CACHE_HOME")
 
 

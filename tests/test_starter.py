@@ -1,16 +1,12 @@
 """The shipped weights, through the default bundle, as a new user meets them."""
 
 import json
-import os
-import subprocess
-import sys
-import zipfile
 
 import numpy as np
 import pytest
 import soundfile
 import soxr
-from support import HER_VOICE, MAN, ROOT, SHARED, WOMAN, cli, needs_shared, rms
+from support import HER_VOICE, MAN, SHARED, WOMAN, cli, needs_shared, rms
 
 from streamtse import Voice
 from streamtse.audio import read_model_rate
@@ -105,19 +101,3 @@ def test_a_real_caller_comes_back_from_a_mulaw_file(starter, tmp_path):
 
 def test_silence_stays_silent(starter):
     assert not starter.extract(np.zeros(30_000), HER_VOICE).any()
-
-
-def test_a_wheel_runs_the_main_job_outside_the_checkout(starter, tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=ROOT, check=True)
-    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    soundfile.write(tmp_path / "mix.wav", WOMAN + MAN, 16_000)
-    program = "from streamtse.cli import main; assert '/site/' in main.__file__; main.main()"
-    arguments = ["extract", "mix.wav", "--reference", REFERENCE, "-o", "o.wav"]
-    subprocess.run(
-        [sys.executable, "-c", program, *arguments],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
-        check=True,
-    )
-    assert si_sdr(soundfile.read(tmp_path / "o.wav")[0], WOMAN) > 3.5

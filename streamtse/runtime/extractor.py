@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Self, Unpack, cast, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from streamtse.runtime.async_stream import AsyncStream
 
 DEFAULT_MAX_STREAMS = 1_024
-Driver = TypeVar("Driver", ChunkLoop, TokenDecoder)
 
 
 class Extractor(CheckedAttributes):
@@ -327,7 +326,7 @@ class Extractor(CheckedAttributes):
 
         return Stream(begin, delay, sample_rate, packets, max_attenuation_db, residual)
 
-    def _begin(
+    def _begin[Driver: (ChunkLoop, TokenDecoder)](
         self, driver: type[Driver], voice: Voice | None, seed: int, top_k: int | None
     ) -> Driver:
         """Give a new stream a slot, and return the loop that will run the model in it."""

@@ -24,7 +24,9 @@ def file_suffix(chunk_ms: int) -> str:
     return "" if chunk_ms == DEFAULT_CHUNK_MS else f"-{chunk_ms}"
 
 
-def load_starter(chunk_ms: int | None, device: str, threads: int | None, max_streams: int | None) -> Backend:
+def load_starter(
+    chunk_ms: int | None, device: str, threads: int | None, max_streams: int | None
+) -> Backend:
     """Load the shipped graphs on the CPU. Nothing is written, and nothing is downloaded.
 
     They run as if they had been exported with this `--max-streams`, or with none.

@@ -54,7 +54,7 @@ def _check_switch(name: str, enabled: bool) -> bool:
     return bool(enabled)
 
 
-class Stream(CheckedAttributes, Generic[Flushed]):
+class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
     """One live extraction, made by `Extractor.open`."""
 
     _how_to_change = (
