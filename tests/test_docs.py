@@ -37,7 +37,7 @@ FOREIGN_PROGRAMS = {
 RUNNABLE = {
     "extract": {"--reference", "-o", "--bundle", "--rate"},
     "export-engines": {"--chunk", "--model", "-o"},
-    "verify": {"--device", "--model"},
+    "verify": {"--device", "--model", "--threads"},
     "evaluate": {"--bundle", "--model", "--chunk", "--json", "--plot"},
     "bench-rtf": {
         *("--bundle", "--json", "--paced", "--chunk", "--offline"),

@@ -52,7 +52,7 @@ async function readClip(role, name, file) {
     throw new Error(`${name} lasts ${duration(seconds)}, and the limit is ${duration(most)}. Cut it.`);
   }
   if (role === "voice" && seconds < info.min_reference_seconds) {
-    throw new Error(`${name} is under ${duration(info.min_reference_seconds)} long. Give about 5 s.`);
+    throw new Error(`${name} is under ${duration(info.min_reference_seconds)}. Give about 5 s.`);
   }
   return { samples, seconds, bars: bars(samples) };
 }
