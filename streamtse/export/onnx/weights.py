@@ -14,8 +14,8 @@ ALIGNMENT = 64
 class WeightsFile:
     """Saves graphs into a bundle's folder, and their weights into the one file that they share."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, inline_bytes: int = INLINE_BYTES) -> None:
+        self._folder, self._inline_bytes = folder, inline_bytes
         self._offsets: dict[bytes, int] = {}  # by the hash of the tensor's bytes
         (folder / WEIGHTS).write_bytes(b"")
 
@@ -23,7 +23,7 @@ class WeightsFile:
         """Write a graph as `name`.onnx, moving its weights to the shared file."""
         for key, value in model.graph.initializers.items():
             tensor = value.const_value
-            if tensor is not None and tensor.nbytes > INLINE_BYTES:
+            if tensor is not None and tensor.nbytes > self._inline_bytes:
                 value.const_value = ir.ExternalTensor(
                     WEIGHTS,
                     self._store(tensor.tobytes()),
