@@ -34,7 +34,10 @@ def pcm(samples, rate):
 def test_a_livekit_agent_hears_one_voice_in_steady_frames(quick_starter, tmp_path):
     call, path = pcm(CALL, 24_000), tmp_path / "audio.npz"
     np.savez(path, call=call, before=pcm(CALL[:16_000], 48_000), after=call[24_000:48_000])
-    run_offline((ROOT / "tests/livekit_program.py").read_text(), path, python=LIVEKIT_PYTHON)
+    # The example in the docs runs in the same process, as LiveKit is slow to import.
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.S)[1]
+    program = (ROOT / "tests/livekit_program.py").read_text()
+    run_offline(example + program, path, python=LIVEKIT_PYTHON)
     found, stream = np.load(path), quick_starter.open(None, 24_000)
     delay = int(np.ceil(stream.delay_seconds * 24_000))
     expected = np.concatenate([np.zeros(delay, np.int16), stream.push(call)])
@@ -48,15 +51,6 @@ def test_a_livekit_agent_hears_one_voice_in_steady_frames(quick_starter, tmp_pat
     # The audio that was held back when the format changed comes out first.
     assert si_sdr(found["after"][:delay] / 1, call[24_000 - delay : 24_000] / 1) > 10
     np.testing.assert_array_equal(found["after"][delay:], call[24_000 : 48_000 - delay])
-
-
-@needs_livekit
-@needs_namespaces
-def test_the_livekit_example_in_the_docs_runs():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.S)
-    (example,) = (code for code in examples if "livekit" in code)
-    check = "print(type(options.audio_input.noise_cancellation).__name__)"
-    assert run_offline(example + check, python=LIVEKIT_PYTHON) == "TargetSpeakerProcessor"
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,8 @@ held(MediaDevices.prototype, "getUserMedia", (x) => (tracks.push(...x.getTracks(
 held(BaseAudioContext.prototype, "decodeAudioData");
 const { start } = AudioBufferSourceNode.prototype;
 AudioBufferSourceNode.prototype.start = function (when) {
-  if (when) played.push({ when, rate: this.buffer.sampleRate, data: this.buffer.getChannelData(0) });
+  const { buffer } = this;
+  if (when) played.push({ when, rate: buffer.sampleRate, data: buffer.getChannelData(0) });
   start.call(this, when);
 };
 """
@@ -51,6 +52,7 @@ def files(tmp_path_factory):
     soundfile.write(
         folder / f"{LONG_NAME}.flac", soxr.resample(WOMAN + MAN, 16_000, 48_000), 48_000
     )
+    soundfile.write(folder / "silent.wav", np.zeros(32_000), 16_000)
     (folder / "notes.wav").write_text("not audio")
     return folder
 
@@ -260,12 +262,16 @@ def test_live_mode_learns_a_voice_from_the_microphone(visitor, url, quick_starte
     visitor.press("live", "Speak")
     visitor.sees("live", "Listening")
     visitor.sees("live", "Keeping the voice that it has learnt")
-    expect(page.locator("#live .delay")).to_have_text(re.compile(r"\d+ ms \(model: 10\d ms\)"))
+    expect(page.locator("#live .delay")).to_have_text(re.compile(r"\d+ ms"))
+    expect(page.locator("#live .held")).to_have_text(re.compile(r"10\d ms"))
     page.wait_for_function("() => document.querySelector('meter').value > 0.25")
     visitor.pick("voice", "bob.wav")
     visitor.sees("live", "Keeping bob.wav")
     visitor.press("live", "Stop")
-    assert page.evaluate(MICROPHONES) == ["ended"]
+    visitor.pick("voice", "silent.wav")
+    visitor.press("live", "Speak")
+    visitor.sees("live", "The voice is silent")
+    assert page.evaluate(MICROPHONES) == ["ended", "ended"]
     eventually(lambda: quick_starter.open_streams == 0)
 
 

@@ -6,6 +6,9 @@ import { BARS, peak } from "./waveform.js";
 
 // Playback waits this much longer than the stream holds audio, for the network and the model.
 const SLACK_SECONDS = 0.06;
+// After a stall, the delay shrinks again by leaving out blocks that are this quiet.
+const QUIET_PEAK = 0.01;
+const STALL_HALF_LIFE_SECONDS = 3;
 const BAR_SECONDS = 0.04;
 
 /** The peak level of each recent BAR_SECONDS of a signal, and the count of its samples. */
@@ -39,12 +42,20 @@ class Levels {
 
 /** Lasts until `signal` aborts. `report` is given each fact about it as that changes. */
 export class Call {
-  #signal; #report; #context; #socket; #sent; #received;
+  #signal;
+  #report;
+  #context;
+  #socket;
+  #sent;
+  #received;
   #ended = Promise.withResolvers();
   #ready = Promise.withResolvers();
   #heardAt = Date.now(); // when the service last said anything
   #origin = 0; // the context's frame at which the first sample was captured
   #delay = 0; // in frames, from capture to playback
+  #worstAge = 0; // in seconds, of the output on its arrival. It decays
+  #heldSeconds = 0; // the most that the stream itself holds back
+  #isMicrophone = false;
 
   constructor(signal, report) {
     this.#signal = signal;
@@ -57,11 +68,15 @@ export class Call {
   /** Stream `samples`, or else the microphone. Resolve when all is played, or throw the cause. */
   async run(token, samples) {
     const lost = () => this.#ended.reject(new Error("The microphone was disconnected."));
+    this.#isMicrophone = !samples;
     const source = samples
       ? this.#player(samples, MODEL_RATE)
       : await openMicrophone(this.#context, this.#signal, lost);
-    const capture = await openCapture(this.#context, this.#signal, (...block) => this.#capture(...block))
-      .catch(() => Promise.reject(new Error(isSecureContext ? UNREACHABLE : "This needs HTTPS or localhost.")));
+    const capture = await openCapture(this.#context, this.#signal, (...block) =>
+      this.#capture(...block),
+    ).catch(() =>
+      Promise.reject(new Error(isSecureContext ? UNREACHABLE : "This needs HTTPS or localhost.")),
+    );
     this.#connect(token);
     await Promise.race([this.#ready.promise, this.#ended.promise]);
     source.connect(capture);
@@ -123,14 +138,15 @@ export class Call {
   #read(message) {
     switch (message.type) {
       case "ready":
+        this.#heldSeconds = message.delay_seconds;
         this.#setDelay(message.delay_seconds + SLACK_SECONDS);
         this.#report({ phase: "running", heldSeconds: message.delay_seconds });
         return this.#ready.resolve();
       case "activity":
         return this.#report({ activity: message.value, lateChunks: message.late_chunks });
       case "enrolled":
-      case "refused":
-        return this.#report({ answer: message.type, refusal: message.message && refusal(message.message) });
+        return this.#report({ enrolled: true });
+      case "refused": // to go on would keep another voice than the one that the page names
       case "error":
         return this.#ended.reject(refusal(message.message));
     }
@@ -157,10 +173,19 @@ export class Call {
     // Audio that comes too late moves all the rest back, so that none of it is lost.
     const age = currentTime - captured / sampleRate;
     if (age > this.#delay / sampleRate) this.#setDelay(age + SLACK_SECONDS);
+    this.#received.add(samples);
+    const decay = 0.5 ** (samples.length / sampleRate / STALL_HALF_LIFE_SECONDS);
+    this.#worstAge = Math.max(age, this.#worstAge * decay, this.#heldSeconds);
+    const spare = this.#delay - Math.ceil((this.#worstAge + SLACK_SECONDS) * sampleRate);
+    const start = (captured + this.#delay) / sampleRate;
+    if (this.#isMicrophone && spare > 0 && peak(samples) < QUIET_PEAK) {
+      const cut = Math.min(spare, samples.length - 1);
+      this.#report({ delaySeconds: (this.#delay -= cut) / sampleRate });
+      samples = samples.subarray(cut);
+    }
     const player = this.#player(samples, sampleRate);
     player.connect(destination);
-    player.start((captured + this.#delay) / sampleRate);
-    this.#received.add(samples);
+    player.start(start);
   }
 
   #player(samples, sampleRate) {

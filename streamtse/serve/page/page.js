@@ -1,9 +1,31 @@
 // What each control does.
 
-import { MODEL_RATE, WAV_HEADER_BYTES, decode, openCapture, openContext, openMicrophone, releaseOn, toPcm, wav } from "./audio.js";
+import {
+  MODEL_RATE,
+  WAV_HEADER_BYTES,
+  decode,
+  openCapture,
+  openContext,
+  openMicrophone,
+  releaseOn,
+  toPcm,
+  wav,
+} from "./audio.js";
 import { Call } from "./call.js";
 import { TokenError, UNREACHABLE, extract, get, readInfo } from "./service.js";
-import { duration, isExtracting, isIn, isLive, megabytes, onChange, replace, set, start, state, whyNotExtract } from "./state.js";
+import {
+  duration,
+  isExtracting,
+  isIn,
+  isLive,
+  megabytes,
+  onChange,
+  replace,
+  set,
+  start,
+  state,
+  whyNotExtract,
+} from "./state.js";
 import { darkScheme, find, render } from "./view.js";
 import { bars } from "./waveform.js";
 
@@ -41,7 +63,9 @@ async function readClip(role, name, file) {
   const { info } = state;
   if (file.size > info.max_upload_bytes) {
     const limit = megabytes(info.max_upload_bytes);
-    throw new Error(`${name} is ${megabytes(file.size)}, and the limit is ${limit}. Cut or compress it.`);
+    throw new Error(
+      `${name} is ${megabytes(file.size)}, and the limit is ${limit}. Cut or compress it.`,
+    );
   }
   const samples = await decode(file).catch(() => {
     throw new Error(`${name} is not audio that this browser can read. Try a WAV or MP3 file.`);
@@ -49,7 +73,9 @@ async function readClip(role, name, file) {
   const seconds = samples.length / MODEL_RATE;
   const most = role === "voice" ? info.max_reference_seconds : info.max_file_seconds;
   if (seconds > most) {
-    throw new Error(`${name} lasts ${duration(seconds)}, and the limit is ${duration(most)}. Cut it.`);
+    throw new Error(
+      `${name} lasts ${duration(seconds)}, and the limit is ${duration(most)}. Cut it.`,
+    );
   }
   if (role === "voice" && seconds < info.min_reference_seconds) {
     throw new Error(`${name} is under ${duration(info.min_reference_seconds)}. Give about 5 s.`);
@@ -80,7 +106,9 @@ function toggleRecording(role) {
   if (isIn(role, "recording")) return state[role].finish();
   if (isIn(role, "opening")) return replace(role);
   pausePlayers();
-  loadClip(role, { phase: "opening", name: `recorded-${role}.wav` }, (...task) => record(role, ...task));
+  loadClip(role, { phase: "opening", name: `recorded-${role}.wav` }, (...task) =>
+    record(role, ...task),
+  );
 }
 
 function removeClip(role) {
@@ -90,7 +118,8 @@ function removeClip(role) {
 }
 
 async function runDemo(speaker) {
-  const load = (role, name) => loadClip(role, { phase: "reading", name }, () => get(`demo/${name}`));
+  const load = (role, name) =>
+    loadClip(role, { phase: "reading", name }, () => get(`demo/${name}`));
   const loading = [load("voice", `${speaker}-reference.ogg`), load("mixture", "mixture.ogg")];
   const { voice, mixture } = state;
   await Promise.all(loading);
@@ -104,9 +133,18 @@ function extractMixture() {
   const { voice, mixture } = state;
   start("result", { phase: "uploading", uploaded: 0, seconds: 0 }, async (update, signal) => {
     const began = Date.now();
-    const clock = setInterval(() => update({ seconds: Math.round((Date.now() - began) / 1000) }), 1000);
-    const onUpload = (uploaded) => update({ uploaded, phase: uploaded < 1 ? "uploading" : "extracting" });
-    const request = { voice: voice.file, mixture: mixture.file, seconds: mixture.seconds, token: token() };
+    const clock = setInterval(
+      () => update({ seconds: Math.round((Date.now() - began) / 1000) }),
+      1000,
+    );
+    const onUpload = (uploaded) =>
+      update({ uploaded, phase: uploaded < 1 ? "uploading" : "extracting" });
+    const request = {
+      voice: voice.file,
+      mixture: mixture.file,
+      seconds: mixture.seconds,
+      token: token(),
+    };
     const file = await extract({ ...request, signal, onUpload })
       .catch(askForToken)
       .finally(() => clearInterval(clock));
@@ -152,7 +190,7 @@ function sendVoice() {
     file = wav([toPcm(voice.samples.subarray(0, fitting))], MODEL_RATE);
   }
   state.live.call.setVoice(file);
-  set({ live: Object.assign(state.live, { voice, answer: null }) });
+  set({ live: Object.assign(state.live, { voice, enrolled: false }) });
 }
 
 // Controls
@@ -186,7 +224,7 @@ find("#token").onsubmit = (event) => {
   event.preventDefault();
   useToken();
 };
-find("#token input").oninput = () => replace("token");
+find("#token input").oninput = () => replace("token", { phase: "typed" });
 for (const player of players) {
   player.onplay = () => {
     pausePlayers(player);

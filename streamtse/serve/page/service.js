@@ -1,6 +1,7 @@
 // The service's HTTP endpoints. Each failure becomes an Error whose message is fit to show.
 
-export const UNREACHABLE = "The service cannot be reached. Check that it is running, and try again.";
+export const UNREACHABLE =
+  "The service cannot be reached. Check that it is running, and try again.";
 export const SILENT = "The service has stopped answering. Check on it, and try again.";
 export const PATIENCE_MS = 15000;
 const CHECK_EVERY_MS = 2000;
@@ -16,9 +17,13 @@ export function refusal(message) {
 }
 
 async function failure(status, body) {
-  const message = await new Response(body).json().then((json) => json?.error, () => null);
+  const message = await new Response(body).json().then(
+    (json) => json?.error,
+    () => null,
+  );
   if (typeof message === "string") return refusal(message);
-  if (status === 413) return new Error("A proxy refused the upload as too large. Try a shorter mixture.");
+  if (status === 413)
+    return new Error("A proxy refused the upload as too large. Try a shorter mixture.");
   return new Error(`The service, or a proxy in front of it, failed (HTTP ${status}). Try again.`);
 }
 
@@ -93,7 +98,10 @@ async function hangs(request, audioSeconds) {
     side.addEventListener("progress", () => (lastProgress = Date.now()));
   }
   for (await pause(CHECK_EVERY_MS); !ended; await pause(CHECK_EVERY_MS)) {
-    const silent = await get("health").then(() => false, (error) => error.message === SILENT);
+    const silent = await get("health").then(
+      () => false,
+      (error) => error.message === SILENT,
+    );
     if (Date.now() - lastProgress > (silent ? PATIENCE_MS : allowedMs)) return !ended;
   }
   return false;

@@ -7,7 +7,7 @@
 export const state = {
   info: null, // the service's limits
   outage: "", // why they could not be read
-  token: null, // phase: checking, accepted or failed
+  token: null, // phase: typed, checking, accepted or failed
   voice: null, // phase: opening, recording, reading, ready or failed
   mixture: null, // the same
   result: null, // phase: uploading, extracting, done, cancelled or failed

@@ -20,14 +20,16 @@ function write(selector, text) {
   if (find(selector).textContent !== text) find(selector).textContent = text;
 }
 
-function say(name, text, isFault = isIn(name, "failed")) {
-  write(`#${name} [role=status]`, isIn(name, "failed") ? state[name].error.message : text);
+function say(name, text) {
+  const isFault = isIn(name, "failed");
+  write(`#${name} [role=status]`, isFault ? state[name].error.message : text);
   find(`#${name} [role=status]`).classList.toggle("fault", isFault);
 }
 
 function showWaveform(name, front, back) {
   const canvas = find(`#${name} canvas`);
-  if (changed(canvas, front, back, canvas.clientWidth, darkScheme.matches)) draw(canvas, front, back);
+  if (changed(canvas, front, back, canvas.clientWidth, darkScheme.matches))
+    draw(canvas, front, back);
 }
 
 function showPlayer(name, file) {
@@ -74,7 +76,11 @@ function showResult() {
   say("result", texts[result.phase] ?? (obstacle || "Ready to extract."));
   showWaveform("result", result.bars, result.bars && state.mixture?.bars);
   showPlayer("result", result.file);
-  const link = { hidden: !result.file, href: find("#result audio").src, download: result.name ?? "" };
+  const link = {
+    hidden: !result.file,
+    href: find("#result audio").src,
+    download: result.name ?? "",
+  };
   Object.assign(find("#result a"), link);
 }
 
@@ -83,27 +89,27 @@ function describeLive() {
   if (state.info && !state.info.chunk_ms) return "This service's model takes only whole files.";
   if (live.phase === "connecting") return "Connecting…";
   if (live.phase !== "running") {
-    const voice = isIn("voice", "ready") ? "Ready." : "With no voice above, it learns the first one that it hears.";
+    const voice = isIn("voice", "ready") ? "Ready." : "It will learn the first voice it hears.";
     return isIn("mixture", "ready") ? voice : `${voice} No mixture to stream yet.`;
   }
   if (state.bypass) return "Bypassed: this is the input, with the same delay.";
-  if (live.answer === "refused") return live.refusal.message;
-  if (live.answer === "enrolled") return `Keeping ${live.voice?.name ?? "the voice that it has learnt"}.`;
+  if (live.enrolled) return `Keeping ${live.voice?.name ?? "the voice that it has learnt"}.`;
   return live.voice ? `Enrolling ${live.voice.name}…` : "Listening. Speak alone for a few seconds.";
 }
 
 function showLive() {
   const live = state.live ?? {};
-  const ms = (seconds) => `${Math.round(1000 * seconds)} ms`;
+  const ms = (seconds) => (seconds ? `${Math.round(1000 * seconds)} ms` : NONE);
   find("#live .speak").disabled = !state.info?.chunk_ms;
   find("#live .replay").disabled = !(state.info?.chunk_ms && isIn("mixture", "ready"));
   find("#live .speak").hidden = find("#live .replay").hidden = isLive();
   find("#live .stop").hidden = !isLive();
   find("#live input").checked = state.bypass;
-  say("live", describeLive(), isIn("live", "failed") || (isLive() && live.answer === "refused"));
+  say("live", describeLive());
   showWaveform("live", live.output, live.input);
   find("meter").value = isLive() ? (live.activity ?? 0) : 0;
-  write("#live .delay", live.heldSeconds ? `${ms(live.delaySeconds)} (model: ${ms(live.heldSeconds)})` : NONE);
+  write("#live .delay", ms(live.delaySeconds));
+  write("#live .held", ms(live.heldSeconds));
   write("#live .late", `${live.lateChunks ?? NONE}`);
 }
 
@@ -113,11 +119,14 @@ function showService() {
   write("#outage", outage);
   find("#token").hidden = !info?.needs_token;
   const texts = { checking: "Checking…", accepted: "The token is right." };
-  say("token", texts[state.token?.phase] ?? "This service needs its token.");
+  say("token", texts[state.token?.phase] ?? (state.token ? "" : "This service needs its token."));
   if (!info) return;
   const { min_reference_seconds: least, max_reference_seconds: most } = info;
   write("#voice .limits", `From ${duration(least)} to ${duration(most)}.`);
-  write("#mixture .limits", `Up to ${duration(info.max_file_seconds)} and ${megabytes(info.max_upload_bytes)}.`);
+  write(
+    "#mixture .limits",
+    `Up to ${duration(info.max_file_seconds)} and ${megabytes(info.max_upload_bytes)}.`,
+  );
 }
 
 export function render() {

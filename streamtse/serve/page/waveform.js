@@ -17,7 +17,10 @@ export function draw(canvas, front = [], back = []) {
   const pen = canvas.getContext("2d");
   const { color, outlineColor } = getComputedStyle(canvas);
   const scale = (0.9 * height) / Math.max(QUIETEST_FULL_SCALE, ...front, ...back);
-  for (const [levels, fill] of [[back, outlineColor], [front, color]]) {
+  for (const [levels, fill] of [
+    [back, outlineColor],
+    [front, color],
+  ]) {
     pen.fillStyle = fill;
     levels.forEach((level, i) => {
       const size = Math.max(scale * level, 1);
