@@ -14,9 +14,12 @@ from streamtse.runtime.audio.queue import SampleQueue
 from streamtse.runtime.audio.samples import Samples
 
 HOP = 128  # 8 ms. It divides every chunk, and is short enough to follow a consonant.
-WINDOW = np.hanning(HOP + 2)[1:-1].astype(np.float32)
 # Each bin's share in the gain. The low ones decide only when the top octave is empty.
-WEIGHTS = np.where(np.fft.rfftfreq(HOP, 1 / SAMPLE_RATE) >= 4_000, 1, 1e-4).astype(np.float32)
+WEIGHTS = np.where(np.fft.rfftfreq(HOP, 1 / SAMPLE_RATE) >= 4_000, 1, 1e-4)
+# The windowed and weighted transform, as [HOP, real and imaginary parts]. At this size, one matrix
+# product is three times as quick as an FFT.
+BASIS = np.fft.rfft(np.diag(np.hanning(HOP + 2)[1:-1])) * np.sqrt(WEIGHTS)
+BASIS = BASIS.astype(np.complex64).view(np.float32)
 SILENT_ENERGY = 1e-20
 KEPT_HOPS = 3  # more than the resampler holds back
 
@@ -28,7 +31,7 @@ class HighBand:
         self.heard = SampleQueue()  # for the stream to fill
         self._ratio = SAMPLE_RATE / sample_rate
         # The gain is linear between these points, which are counted at the model's rate.
-        self._times, self._gains = np.zeros(1), np.zeros(1)
+        self._times, self._gains = np.array([-HOP, 0]), np.zeros(2)
         self._subtracted, self._added = 0, 0
 
     def subtract(self, wet: Samples) -> Samples:
@@ -36,8 +39,8 @@ class HighBand:
         heard = self.heard.take(len(wet))
         hops = np.zeros((2, len(wet) + -len(wet) % HOP), np.float32)
         hops[:, : len(wet)] = wet, heard
-        spectra = np.fft.rfft(hops.reshape(2, -1, HOP) * WINDOW)
-        kept, whole = (spectra.real**2 + spectra.imag**2) @ WEIGHTS
+        spectra = hops.reshape(2, -1, HOP) @ BASIS
+        kept, whole = np.vecdot(spectra, spectra)
         gains = np.sqrt(kept / (whole + SILENT_ENERGY)).clip(max=1)
         start, self._subtracted = self._subtracted, self._subtracted + len(wet)
         ends = start + HOP * np.arange(1, len(gains) + 1)
@@ -51,5 +54,11 @@ class HighBand:
         return upsampled + self._gain(start, len(dry), self._ratio) * dry
 
     def _gain(self, start: int, count: int, ratio: float) -> Samples:
-        positions = np.arange(count, dtype=np.float64)
-        return np.interp(positions, self._times / ratio - start, self._gains).astype(np.float32)
+        """Interpolate the gain for `count` samples. `np.interp` takes several times as long."""
+        times = self._times / ratio - start
+        slopes = np.diff(self._gains) / np.diff(times)
+        lines = np.array([self._gains[:-1] - slopes * times[:-1], slopes], np.float32)
+        edges = np.ceil(times).clip(0, count).astype(int)
+        edges[0], edges[-1] = 0, count
+        intercept, slope = lines.repeat(np.diff(edges), 1)
+        return intercept + slope * np.arange(count, dtype=np.float32)
