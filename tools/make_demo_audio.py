@@ -31,7 +31,8 @@ SCRIPTS = {
 
 def write_mixture() -> None:
     """Mix the two voices at equal loudness, for the README's example and the service's page."""
-    woman, man = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
+    woman, man = (read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man"))
+    woman, man = mix(woman, man, snr_db=0)
     soundfile.write(DEMO_RECORDINGS / "mixture.ogg", woman + man, SAMPLE_RATE)
 
 

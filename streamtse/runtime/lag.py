@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Real
 from time import perf_counter
+from typing import SupportsFloat
 
 from streamtse.errors import SettingError
 
@@ -15,7 +16,7 @@ class Lag:
     Only the time that chunks take counts, so pushing a recording quickly makes none of them late.
     """
 
-    def __init__(self, max_seconds: float = math.inf) -> None:
+    def __init__(self, max_seconds: SupportsFloat = math.inf) -> None:
         if not (isinstance(max_seconds, Real) and float(max_seconds) >= 0):
             raise SettingError(f"max_lag_seconds is {max_seconds!r}. Give 0 or more, or math.inf.")
         self._max_seconds = float(max_seconds)

@@ -1,6 +1,7 @@
 """Turns a stream's chunks into steady frames, which voice detection downstream expects."""
 
 import math
+from typing import Any
 
 from streamtse.runtime.stream import Stream
 
@@ -13,7 +14,7 @@ class DelayLine:
     That start is silence, unless there is `earlier` audio still to be played.
     """
 
-    def __init__(self, stream: Stream, earlier: bytes = b"") -> None:
+    def __init__(self, stream: Stream[Any], earlier: bytes = b"") -> None:
         delay = SAMPLE_BYTES * math.ceil(stream.delay_seconds * stream.sample_rate)
         self.waiting = bytearray(earlier.ljust(delay, b"\0"))
 

@@ -23,6 +23,7 @@ class TargetSpeakerProcessor(CheckedAttributes, rtc.FrameProcessor[rtc.AudioFram
     """
 
     _how_to_change = "Only enabled and voice can change. Its `stream` has the other controls."
+    _line: DelayLine
 
     def __init__(
         self,
