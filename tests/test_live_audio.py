@@ -101,6 +101,9 @@ class Echo:
     def close(self):
         pass
 
+    def completes_chunk(self, samples):
+        return True
+
     def feed(self, samples):
         return [Block(samples)]
 
