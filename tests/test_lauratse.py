@@ -10,6 +10,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from support import (
+    HER_VOICE,
     LAURA,
     MIXTURE,
     ONE_LAYER,
@@ -134,6 +135,16 @@ def test_live_chunks_reread_a_bounded_window_and_keep_their_tokens(live):
     assert [tokens.shape[1] for tokens in generated] == [14, 28, 42, 42, 42, 42]
     for before, after in itertools.pairwise(generated):
         np.testing.assert_array_equal(before[:, 14 - after.shape[1] :], after[:, :-14])
+
+
+def test_a_live_stream_passes_audio_until_it_has_a_voice_and_can_change_it(live):
+    stream, output = live.open(top_k=1), []
+    parts = MIXTURE[: 6 * CHUNK].reshape(3, -1)
+    for stream.voice, part in zip([None, HER_VOICE, VOICE], parts, strict=True):
+        output.append(stream.push(part))
+    output = np.concatenate([*output, stream.flush()]).reshape(3, -1)
+    np.testing.assert_array_equal(output[0], parts[0])
+    np.testing.assert_array_equal(output[2, 320:], live.extract(parts[2], VOICE, top_k=1)[320:])
 
 
 def test_a_model_that_only_wants_to_stop_still_gives_output():
