@@ -15,9 +15,9 @@ needs_namespaces = pytest.mark.skipif(
 )
 
 
-def run_offline(program, *arguments, setup="true", environment=os.environ):
+def run_offline(program, *arguments, setup="true", environment=os.environ, python=sys.executable):
     """Run a shell command and then a Python program, and return what they print."""
-    command = [*UNSHARE, "sh", "-c", f'{setup} && exec "$@"', "sh", sys.executable, "-c", program]
+    command = [*UNSHARE, "sh", "-c", f'{setup} && exec "$@"', "sh", python, "-c", program]
     done = subprocess.run(
         [*command, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
     )

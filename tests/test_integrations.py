@@ -19,7 +19,7 @@ import soundfile
 import soxr
 from click.testing import CliRunner
 from serving import PCM, TOKEN, call, hear_out, serving
-from support import MIXTURE, REFERENCE, ROOT, VOICE, assert_refused
+from support import MIXTURE, REFERENCE, ROOT, VOICE, assert_refused, g711
 from websockets import ConnectionClosed
 
 from streamtse.cli.main import main
@@ -62,6 +62,16 @@ def test_either_end_of_a_pipe_may_be_a_file(home, tiny):
     np.testing.assert_allclose(soundfile.read("o.flac")[0], expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("pcm", ["mulaw", "alaw"])
+def test_a_pipe_takes_g711_with_a_raw_reference(in_tmp_path, quick_starter, pcm):
+    call = b"\xff\xfb" + g711(MIXTURE[:8_000], pcm)  # which starts as an MP3 frame does
+    Path("alice.raw").write_bytes(reference := g711(REFERENCE, pcm))
+    options = ["--pcm", pcm, "--reference", "alice.raw", "--raw-reference", "--chunk", "80"]
+    result = CliRunner().invoke(main, ["extract", "-", "-o", "-", "--residual", *options], call)
+    voice = quick_starter.enroll(reference, pcm=pcm)
+    assert result.stdout_bytes == quick_starter.extract(call, voice, pcm=pcm, residual=True)
+
+
 def test_a_pipe_that_cannot_be_read_as_it_is_is_refused(home):
     assert_refused(piped("-", "-o", "-"), "--rate")
     assert_refused(piped("-", "-o", "-", "--rate", "8000", data=b""), "was empty")
@@ -69,6 +79,8 @@ def test_a_pipe_that_cannot_be_read_as_it_is_is_refused(home):
         piped("-", "-o", "-", "--rate", "16000", data=Path("alice.wav").read_bytes()), "s16le"
     )
     assert_refused(piped("meeting.wav", "-o", "o.wav", "--rate", "8000"), "standard input")
+    assert_refused(piped("-", "-o", "-", "--pcm", "alaw", "--raw-reference"), "is a WAV file")
+    assert_refused(piped("meeting.wav", "-o", "-", "--reference", "bob.wav"), "one voice")
 
 
 def test_the_filter_in_a_real_pipecat_transport(tiny):
@@ -182,6 +194,7 @@ EXAMPLES = {
     f"{page.name}:{index}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "livekit" not in code  # test_adapters.py runs that one, in LiveKit's own environment
 }
 
 

@@ -15,7 +15,9 @@ from streamtse import BackendError, Extractor, SettingError
 from streamtse.extras import install_command
 
 
-@pytest.mark.parametrize("name", ["voice", "seed", "sample_rate", "activity", "max_attenuation"])
+@pytest.mark.parametrize(
+    "name", ["late_chunks", "seed", "sample_rate", "activity", "max_attenuation"]
+)
 def test_a_stream_refuses_what_it_cannot_change(tiny, name):
     with tiny.open(VOICE) as stream, pytest.raises(AttributeError, match="open another stream"):
         setattr(stream, name, 1)
@@ -75,7 +77,7 @@ def test_a_hint_names_the_packages_of_its_extra(extra):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    lines = extras[extra] + extras["export"] * (extra == "gentse")
+    lines = extras[extra] + extras.get({"gentse": "export", "cpu": "serve"}.get(extra), [])
     expected = {Requirement(line) for line in lines if not line.startswith("streamtse")}
     pip, install, *packages = shlex.split(install_command(extra))
     assert (pip, install, set(map(Requirement, packages))) == ("pip", "install", expected)

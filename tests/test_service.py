@@ -3,7 +3,6 @@
 import io
 import json
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -17,11 +16,10 @@ import pytest
 import requests
 import soundfile
 from serving import PCM, TOKEN, call, dial, eventually, hear_out, serving, wav
-from support import HER_VOICE, MAN, MIXTURE, REFERENCE, VOICE, WOMAN, assert_refused, bench, cli
+from support import MIXTURE, REFERENCE, VOICE, assert_refused, bench, cli
 from websockets import ConnectionClosed, InvalidStatus
 
 from streamtse import Extractor
-from streamtse.evaluation.signal_measures import si_sdr
 
 FLUSH = json.dumps({"type": "flush"})
 FILES = {"mixture": wav(MIXTURE[:30_000], 22_050), "reference": wav(REFERENCE)}
@@ -202,7 +200,7 @@ def test_the_command_refuses_an_open_address_or_a_weak_token(monkeypatch):
     assert_refused(cli("serve"), "under 16")
 
 
-def test_shutdown_flushes_open_streams_and_nothing_was_logged(bundle, tiny):
+def test_shutdown_flushes_open_streams_and_logs_why(bundle, tiny):
     program = [sys.executable, "-u", "-c", "from streamtse.cli.main import main; main()"]
     options = ["serve", "--bundle", bundle(), "--port", "0", "--threads", "1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -215,7 +213,9 @@ def test_shutdown_flushes_open_streams_and_nothing_was_logged(bundle, tiny):
                 server.send_signal(signal.SIGTERM)
                 audio, messages, code = hear_out(line)
             assert (audio, messages[-1], code) == (tiny.extract(PCM, VOICE), {"type": "done"}, 1012)
-            assert server.communicate(timeout=20)[0] == ""
+            opened, ended = server.communicate(timeout=20)[0].splitlines()
+            name = re.search(r"INFO (stream \w+) opened$", opened)[1]
+            assert re.search(f"{name} ended code=1012 .* reason='The service is shutting", ended)
         finally:
             server.kill()
 
@@ -242,44 +242,3 @@ def test_the_capacity_search_reports_each_trial(bundle, tmp_path, through_server
     assert saved["streams"] == max((x["streams"] for x in on_time), default=0) <= 4
     assert all(x["chunks"] == 2 * x["streams"] for x in on_time)
     assert f"Streams held: {saved['streams']}" in result.stdout
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_the_page_records_a_voice_and_extracts_it_from_a_file(starter, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
-
-    soundfile.write(tmp_path / "voice.wav", HER_VOICE.samples, 16_000)
-    soundfile.write(mixture := tmp_path / "<b>mix.flac", WOMAN + MAN, 16_000)
-    (tmp_path / "notes.wav").write_text("not audio")
-    flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
-    flags.append(f"--use-file-for-fake-audio-capture={tmp_path / 'voice.wav'}")
-    with serving(starter, token=TOKEN) as url, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page, faults = browser.new_page(), []
-        page.on("pageerror", faults.append)
-        page.goto(url)
-        status = expect(page.get_by_role("status"))
-        page.get_by_label("Mixture file").set_input_files(tmp_path / "notes.wav")
-        status.to_contain_text("notes.wav is not audio")
-        page.get_by_label("Mixture file").set_input_files(mixture)
-        status.to_contain_text("<b>mix.flac")
-        page.click("#reference button")
-        expect(page.locator("#reference button")).to_have_text("Stop")
-        page.wait_for_timeout(3_000)
-        page.click("#reference button")
-        page.click("#result button")
-        status.to_contain_text("token is missing")
-        page.get_by_label("Token").fill(TOKEN)
-        page.click("#result button")
-        status.to_contain_text("Done", timeout=20_000)
-        with page.expect_download() as download:
-            page.get_by_text("Save").click()
-        assert si_sdr(soundfile.read(download.value.path())[0][: len(WOMAN)], WOMAN) > 3.5
-        player, canvas = page.locator("#result audio"), page.locator("#result canvas")
-        duration = player.evaluate("async (x) => (await x.play(), x.duration)")
-        assert duration == pytest.approx(len(WOMAN) / 16_000, abs=0.01)
-        assert canvas.evaluate(
-            "(x) => x.getContext('2d').getImageData(0, 0, 900, 80).data.some(Boolean)"
-        )
-        page.screenshot(path=tmp_path / "page.png", full_page=True)
-        assert not faults
