@@ -109,7 +109,7 @@ def load_model(name: str) -> Model:
     path = SHIPPED_MODELS.get(name, Path(name))
     if name in SHIPPED_MODELS and not path.is_file():
         raise CheckpointError(
-            f"This installation has no weights for {name}. Make them with `streamtse train {name}`, "
+            f"This installation has no weights for {name}. Run `streamtse train {name}`, "
             "and give the checkpoint's path."
         )
     if not path.is_file():
