@@ -96,8 +96,10 @@ class KernelSource(TypedDict):
 
     function: str
     pointers: list[str]  # Triton's type for each pointer argument, such as *fp16
-    sizes: dict[str, bool | int | float]  # the compile-time constants
+    sizes: dict[str, bool | int | float | str]  # the compile-time constants
     warps: int
+    stages: NotRequired[int]
+    early: NotRequired[bool]  # whether it may start before the launch before it has ended
 
 
 class CompiledKernel(TypedDict):

@@ -21,6 +21,7 @@ from streamtse.specs import CodecSpec, DecodingSpec
 
 FORMAT_VERSION = 2
 MANIFEST, WEIGHTS, FUSED_WEIGHTS = "manifest.json", "weights.bin", "fused.bin"
+CHECKPOINT = "model.safetensors"  # in a bundle for PyTorch, in place of graphs
 # Files made for one GPU from the rest of the bundle.
 BUILT = (".plan", ".cubin")
 MOST_STREAMS = 16_384
@@ -92,6 +93,10 @@ class Manifest:
     higher_precision_layers: dict[str, str] = field(default_factory=dict)
     engines: EngineBuild | None = None
     kernels: KernelStep | None = None
+    # The modules that Triton's kernels can stand in for. Once they have been tried on a card, only
+    # those that matched PyTorch and were faster. They are used on no other kind of card.
+    kernel_parts: list[str] = field(default_factory=list)
+    kernels_chosen_on: str | None = None
     fused: Fused | None = None
     files: dict[str, FileSpec] = field(default_factory=dict)
 

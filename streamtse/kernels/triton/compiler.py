@@ -5,9 +5,10 @@ import importlib.util
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from streamtse.isolation import isolated
-from streamtse.runtime.kernel_specs import CompiledKernel, KernelStep
+from streamtse.runtime.kernel_specs import CompiledKernel, KernelSource, KernelStep
 
 
 def has_triton() -> bool:
@@ -51,3 +52,28 @@ def _compile(step: KernelStep, gpu: str, folder: Path) -> dict[str, CompiledKern
             parameters=len(parameters), shared_bytes=kernel.metadata.shared
         )
     return compiled
+
+
+def compile_kernel(source: KernelSource, gpu: str) -> Any:
+    """Compile one kernel for an architecture such as "sm89", or fetch it from Triton's cache."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    module, name = source["function"].split(".")
+    function = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    signature = dict.fromkeys(function.arg_names, "constexpr")
+    signature |= zip(function.arg_names, source["pointers"], strict=False)
+    constants = {key: source["sizes"].get(key) for key, x in signature.items() if x == "constexpr"}
+    # Every buffer is aligned, which lets loads be 16 bytes wide.
+    pointers = (index for index, kind in enumerate(source["pointers"]) if kind.startswith("*"))
+    aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
+    return triton.compile(
+        ASTSource(function, signature, constants, aligned),
+        target=GPUTarget("cuda", int(gpu.removeprefix("sm")), 32),
+        options={
+            "num_warps": source["warps"],
+            "num_stages": source["stages"],
+            "launch_pdl": source["early"],
+        },
+    )

@@ -27,7 +27,8 @@ class Prefill(CachePass):
         causal_from: int | None = None,
         state: Mapping[str, Tensor] | None = None,
     ) -> None:
-        super().__init__(ring, state or {}, torch.zeros(1, dtype=torch.int64, device=x.device))
+        super().__init__(ring, state or {})
+        self._start = torch.zeros(1, dtype=torch.int64, device=x.device)
         self._count, self._causal_from = x.shape[1], causal_from
         bidirectional = self._count if causal_from is None else causal_from
         self.attention_window = AttentionWindow(ring.layout, 0, 0, 0, 0, bidirectional)
@@ -48,7 +49,7 @@ class Prefill(CachePass):
         """Implement `Memory.attend`, over the keys of this pass alone."""
         cached = self._ring.layers[layer]
         packed = cached.pack(heads.key, heads.value)
-        if self._state:
+        if self.state:
             self._store(layer, packed)
         if queries is not EVERY:  # then the queries are the last few positions
             mask, span = self._mask_and_span(
@@ -81,7 +82,8 @@ class DecodeStep(CachePass):
     def __init__(
         self, ring: Ring, state: Mapping[str, Tensor], tables: Mapping[str, Tensor]
     ) -> None:
-        super().__init__(ring, state, state["length"] + (state["frame"] - 1).clamp(min=0))
+        super().__init__(ring, state)
+        self._start = state["length"] + (state["frame"] - 1).clamp(min=0)
         self.attention_window = AttentionWindow(ring.layout, 0, self._start, 0, 0, 0)
         fixed = ring.layers[0].fixed_rows
         count = ring.layout.capacity if fixed else state[f"{ring.name}.0.value"].shape[2]

@@ -1,6 +1,7 @@
 """A stream's KV cache: the reference's prefix, then a ring buffer with one block for each chunk."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -106,14 +107,16 @@ def if_active(state: Mapping[str, Tensor], name: str, new: Tensor) -> Tensors:
 
 
 class CachePass:
-    """One pass of a stack that writes its positions to the KV caches, from row `start` [slots] on.
+    """One pass of a stack that writes its positions to the KV caches.
 
     After the pass, `updates` holds the state that it changed.
     """
 
-    def __init__(self, ring: Ring, state: Mapping[str, Tensor], start: Tensor) -> None:
+    _start: Tensor  # the first row that it writes, [slots]
+
+    def __init__(self, ring: Ring, state: Mapping[str, Tensor]) -> None:
         self.updates: Tensors = {}
-        self._ring, self._state, self._start = ring, state, start
+        self._ring, self.state = ring, state
 
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         """Refuse a convolution module, which only `RingPass` supports."""
@@ -121,15 +124,15 @@ class CachePass:
 
     def keep_caches(self) -> bool:
         """Mark the caches as updated by a fused kernel, and return whether this pass has any."""
-        if self._state:
-            self.updates |= {name: self._state[name] for name in self._ring.cache_names}
-        return bool(self._state)
+        if self.state:
+            self.updates |= {name: self.state[name] for name in self._ring.cache_names}
+        return bool(self.state)
 
     def _store(self, layer: int, packed: Tensors) -> Tensors:
         cached, cache = self._ring.layers[layer], {}
         for part, new in packed.items():
             name = f"{self._ring.name}.{layer}.{part}"
-            cache[part] = cached.write(part, self._state[name], new, self._start)
+            cache[part] = cached.write(part, self.state[name], new, self._start)
             self.updates[name] = cache[part]
         return cache
 
@@ -149,20 +152,37 @@ class RingPass(CachePass):
         offset: Tensor | int = 0,
         padding: int = 0,
     ) -> None:
-        layout, chunk = ring.layout, state["position"]
-        offsets = (torch.zeros_like(chunk) + offset)[:, None]
-        offsets = offsets + torch.arange(count, device=chunk.device)
-        queries = Positions(chunk[:, None].expand_as(offsets), offsets)
-        prefix_length = state["prefix_length"] if layout.prefix else None
-        super().__init__(ring, state, layout.prefix + chunk % layout.blocks * layout.block + offset)
-        self._mask = layout.attention_mask(
-            queries, layout.ring_positions(chunk), prefix_length, padding
-        )
-        length = 0 if prefix_length is None else prefix_length
+        super().__init__(ring, state)
+        layout, self._chunk, self._count = ring.layout, state["position"], count
+        self._prefix_length = state["prefix_length"] if layout.prefix else None
+        length = 0 if self._prefix_length is None else self._prefix_length
         self.attention_window = AttentionWindow(
-            layout, chunk, offset, length, padding, layout.bidirectional
+            layout, self._chunk, offset, length, padding, layout.bidirectional
         )
-        self._present = (queries.chunk * layout.block + queries.offset >= padding)[:, :, None]
+
+    # The rest is computed on first use, because kernels need only the attention window.
+
+    @cached_property
+    def _start(self) -> Tensor:  # type: ignore[override]
+        layout, offset = self._ring.layout, self.attention_window.offset
+        return layout.prefix + self._chunk % layout.blocks * layout.block + offset
+
+    @cached_property
+    def _queries(self) -> Positions:
+        offsets = (torch.zeros_like(self._chunk) + self.attention_window.offset)[:, None]
+        offsets = offsets + torch.arange(self._count, device=offsets.device)
+        return Positions(self._chunk[:, None].expand_as(offsets), offsets)
+
+    @cached_property
+    def _mask(self) -> AttentionMask:
+        layout, padding = self._ring.layout, self.attention_window.padding
+        keys = layout.ring_positions(self._chunk)
+        return layout.attention_mask(self._queries, keys, self._prefix_length, padding)
+
+    @cached_property
+    def _present(self) -> Tensor:
+        position = self._queries.chunk * self._ring.layout.block + self._queries.offset
+        return (position >= self.attention_window.padding)[:, :, None]
 
     def attend(self, layer: int, attention: Attention, heads: Heads, queries: slice) -> Tensor:
         """Implement `Memory.attend`, over the prefix and the ring."""
@@ -173,6 +193,6 @@ class RingPass(CachePass):
     def with_history(self, layer: int, x: Tensor, length: int) -> Tensor:
         """Implement `Memory.with_history`, and save the new history for the active slots."""
         name = f"{self._ring.name}.{layer}.history"
-        x = torch.cat([self._state[name], x * self._present], 1)
-        self.updates |= if_active(self._state, name, x[:, -length:])
+        x = torch.cat([self.state[name], x * self._present], 1)
+        self.updates |= if_active(self.state, name, x[:, -length:])
         return x

@@ -33,6 +33,14 @@ class Workspace(Protocol):
         """Return a copy of a buffer's slot, with its slot axis."""
 
 
+def keeper(workspace: Workspace) -> Callable[[str], Any]:
+    """Return what copies a buffer's first slot, for `write` to put in another workspace.
+
+    That is `read`, unless the workspace has a `keep` method, whose copy stays on its device.
+    """
+    return getattr(workspace, "keep", workspace.read)
+
+
 @dataclass(frozen=True)
 class Capabilities:
     """What a backend can do. The runtime decides by these, never by which backend it has."""

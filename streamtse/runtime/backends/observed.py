@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from streamtse.runtime.backends.base import Backend, BackendBase, Workspace, capabilities_of
+from streamtse.runtime.backends.base import Backend, BackendBase, Workspace, capabilities_of, keeper
 
 # Is given a graph's name, the workspace and what runs that graph. It must call the last.
 Observer = Callable[[str, Workspace, Callable[[], None]], None]
@@ -26,6 +26,7 @@ class _ObservedWorkspace:
     def __init__(self, workspace: Workspace, owner: ObservedBackend) -> None:
         self.resize, self.write, self.read = workspace.resize, workspace.write, workspace.read
         self.clear, self._workspace, self._owner = workspace.clear, workspace, owner
+        self.keep = keeper(workspace)
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         if self._owner.observer is None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from streamtse.chunking import frames_covering
 from streamtse.runtime.audio.samples import Samples
-from streamtse.runtime.backends.base import Array, Backend
+from streamtse.runtime.backends.base import Array, Backend, keeper
 from streamtse.runtime.scheduler import Scheduler, Turn
 
 ON, OFF = np.ones(1, np.int64), np.zeros(1, np.int64)
@@ -25,7 +25,7 @@ def starting_state(backend: Backend, reference: Samples) -> dict[str, Array]:
     workspace.write("reference", padded[None])
     workspace.write("reference_frames", np.array([frames]))
     workspace.run(manifest.programs["enroll"])
-    return {state: workspace.read(output) for output, state in manifest.starts.items()}
+    return {state: keeper(workspace)(output) for output, state in manifest.starts.items()}
 
 
 @dataclass

@@ -1,0 +1,201 @@
+"""Triton kernels for the rest of a stack: its input, its convolution module, and sampling."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from streamtse.kernels.triton.common import (
+    ACTIVE,
+    FIELDS,
+    MASKED,
+    PREFIX_START,
+    RING_START,
+    ROTATION,
+    START,
+    activated,
+    begin,
+    standardised,
+    wait,
+)
+
+
+@triton.jit
+def of_slot(numbers: tensor, slot: tensor, DEFAULT: constexpr) -> tensor:
+    """Return a slot's integer from `numbers` [slots], or DEFAULT if that is None."""
+    if numbers is None:
+        return tl.full((), DEFAULT, tl.int32)
+    else:  # noqa: RET505 - Triton compiles what follows a return
+        return tl.load(numbers + slot).to(tl.int32)
+
+
+@triton.jit
+def embed(
+    x: tensor,
+    tokens: tensor,
+    gain: tensor,
+    shift: tensor,
+    out: tensor,
+    window: tensor,
+    chunks: tensor,
+    frames: tensor,
+    lengths: tensor,
+    prefix_lengths: tensor,
+    active: tensor,
+    offset: tensor,
+    FRAMES: constexpr,
+    BOOKS: constexpr,
+    SIZE: constexpr,
+    WIDTH: constexpr,
+    WIDTH_SPAN: constexpr,
+    EPS: constexpr,
+    ACTIVATION: constexpr,
+    PREFIX: constexpr,
+    BLOCK: constexpr,
+    BLOCKS: constexpr,
+    PADDING: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Finish one position's input layer into `out`, and write its slot's attention `window`.
+
+    `x` is the input layer's product, [slots, positions, WIDTH]. Given `tokens` [slots, FRAMES,
+    BOOKS], it is instead that product for each token, [BOOKS, SIZE, WIDTH], and the input is the
+    previous frame. The pass starts in its block at `offset`, plus the slot's frame and length. The
+    window is that of `Layout.attention_mask`.
+    """
+    begin(OVERLAP)
+    slot, column = tl.program_id(1), tl.arange(0, WIDTH_SPAN)[None, :]
+    row, columns = slot * tl.num_programs(0) + tl.program_id(0), column < WIDTH
+    gains, shifts = tl.load(gain + column, columns, 0.0), tl.load(shift + column, columns, 0.0)
+    wait(OVERLAP)
+    frame, chunk = of_slot(frames, slot, 0), of_slot(chunks, slot, 0)
+    offset = tl.maximum(offset + frame + of_slot(lengths, slot, 0), 0)
+    prefix_length, is_active = of_slot(prefix_lengths, slot, 0), of_slot(active, slot, 1)
+    if tokens is None:
+        y = tl.load(x + row * WIDTH + column, columns, 0.0)
+    else:
+        y = tl.zeros((1, WIDTH_SPAN), tl.float32)
+        for book in tl.static_range(BOOKS):
+            token = tl.load(tokens + (slot * FRAMES + tl.maximum(frame - 1, 0)) * BOOKS + book)
+            y += tl.load(x + (book * SIZE + token) * WIDTH + column, columns, 0.0)
+    y = activated(standardised(y, columns, WIDTH, EPS) * gains + shifts, ACTIVATION)
+    tl.store(out + row * WIDTH + column, y * WIDTH**0.5, columns)
+    if tl.program_id(0) == 0:
+        oldest = tl.maximum(chunk - (BLOCKS - 1), 0)
+        own = window + slot * FIELDS
+        tl.store(own + START, PREFIX + (chunk - oldest) * BLOCK + offset)
+        tl.store(own + PREFIX_START, PREFIX - prefix_length)
+        tl.store(own + RING_START, PREFIX + tl.maximum(PADDING - oldest * BLOCK, 0))
+        tl.store(own + ROTATION, oldest % BLOCKS * BLOCK)
+        tl.store(own + ACTIVE, (is_active > 0).to(tl.int32))
+
+
+@triton.jit
+def gated_input(
+    x: tensor,
+    history: tensor,
+    position: tensor,
+    first_real: tensor,
+    count: tensor,
+    channels: tensor,
+    WIDTH: constexpr,
+    HISTORY: constexpr,
+) -> tensor:
+    """Return the convolution's input at each `position` [any, 1]. Negative ones are history."""
+    new = (position >= first_real) & (position < count) & channels
+    value = tl.load(x + position * 2 * WIDTH, new, 0.0)
+    gate = tl.load(x + position * 2 * WIDTH + WIDTH, new, 0.0)
+    old = tl.load(history + (position + HISTORY) * WIDTH, (position < 0) & channels, 0.0)
+    return value * tl.sigmoid(gate) + old
+
+
+@triton.jit
+def depthwise(
+    x: tensor,
+    weight: tensor,
+    bias: tensor,
+    history: tensor,
+    window: tensor,
+    out: tensor,
+    count: tensor,
+    WIDTH: constexpr,
+    HISTORY: constexpr,
+    HISTORY_SPAN: constexpr,
+    POSITIONS: constexpr,
+    CHANNELS: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Gate, convolve and activate CHANNELS of one slot of `x` [slots, count, 2 * WIDTH].
+
+    It writes `out` [slots, count, WIDTH], and updates an active slot's `history`.
+    """
+    begin(OVERLAP)
+    channel, slot = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :], tl.program_id(1)
+    channels = channel < WIDTH
+    inputs = x + slot * count * 2 * WIDTH + channel
+    past = history + slot * HISTORY * WIDTH + channel
+    biases = tl.load(bias + channel, channels, 0.0).to(tl.float32)
+    window += slot * FIELDS
+    wait(OVERLAP)
+    first_real = tl.maximum(tl.load(window + RING_START) - tl.load(window + START), 0)
+    for first in range(0, count, POSITIONS):
+        position = first + tl.arange(0, POSITIONS)[:, None]
+        y = tl.zeros((POSITIONS, CHANNELS), tl.float32) + biases
+        for tap in range(HISTORY + 1):
+            source = position + tap - HISTORY
+            values = gated_input(inputs, past, source, first_real, count, channels, WIDTH, HISTORY)
+            taps = tl.load(weight + channel * (HISTORY + 1) + tap, channels, 0.0)
+            y += values * taps.to(tl.float32)
+        addresses = out + (slot * count + position) * WIDTH + channel
+        tl.store(addresses, activated(y, "silu"), (position < count) & channels)
+    row = tl.arange(0, HISTORY_SPAN)[:, None]
+    last = count - HISTORY + row
+    kept = gated_input(inputs, past, last, first_real, count, channels, WIDTH, HISTORY)
+    tl.debug_barrier()  # every warp has read the old history
+    tl.store(past + row * WIDTH, kept, (row < HISTORY) & channels & (tl.load(window + ACTIVE) > 0))
+
+
+@triton.jit
+def sample(
+    logits: tensor,
+    uniform: tensor,
+    top_k: tensor,
+    tokens: tensor,
+    frames: tensor,
+    FRAMES: constexpr,
+    BOOKS: constexpr,
+    BOOKS_SPAN: constexpr,
+    SIZE: constexpr,
+    SIZE_SPAN: constexpr,
+    MOST_SPAN: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Sample one slot's frame from `logits` [slots, BOOKS, SIZE], and advance `frames`, if given.
+
+    `uniform` and `tokens` are [slots, FRAMES, BOOKS]. It matches `model.layers.sampling.sample`,
+    except that of logits that are exactly equal, only the first can be drawn.
+    """
+    begin(OVERLAP)
+    slot, book = tl.program_id(0), tl.arange(0, BOOKS_SPAN)
+    token, rank = tl.arange(0, SIZE_SPAN)[None, :], tl.arange(0, MOST_SPAN)[None, :]
+    books = book < BOOKS
+    wait(OVERLAP)
+    addresses = logits + (slot * BOOKS + book[:, None]) * SIZE + token
+    x = tl.load(addresses, books[:, None] & (token < SIZE), MASKED)
+    frame, last = of_slot(frames, slot, 0), tl.maximum(of_slot(top_k, slot, 1) - 1, 0)
+    place = (slot * FRAMES + frame) * BOOKS + book
+    random = tl.load(uniform + place, books, 0.0)
+    largest = tl.max(x, 1)[:, None]
+    value, best = largest, tl.where(rank == 0, largest, MASKED)
+    for next_rank in range(1, last + 1):
+        value = tl.max(tl.where(x < value, x, MASKED), 1)[:, None]
+        best = tl.where(rank == next_rank, value, best)
+    weight = tl.exp(best - largest)
+    passed = tl.cumsum(weight, 1) <= (random * tl.sum(weight, 1))[:, None]
+    chosen = tl.minimum(tl.sum(passed.to(tl.int32), 1), last)
+    drawn = tl.max(tl.where(rank == chosen[:, None], best, MASKED), 1)
+    # NaN logits match nothing, and must still give a token that can be embedded.
+    index = tl.minimum(tl.min(tl.where(x == drawn[:, None], token, SIZE), 1), SIZE - 1)
+    tl.store(tokens + place, index.to(tl.int64), books)
+    if frames is not None:
+        tl.debug_barrier()  # every warp has read the frame
+        tl.store(frames + slot, (frame + 1).to(tl.int64))

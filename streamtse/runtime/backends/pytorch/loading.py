@@ -1,0 +1,90 @@
+"""Builds the PyTorch backend from a bundle's checkpoint and the choices in its manifest."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from streamtse.calibration.audit import quantisable_layers
+from streamtse.calibration.plan import Plan
+from streamtse.chunking import Chunking, Offline
+from streamtse.errors import BackendError
+from streamtse.export.lowering.lower import narrowed_for_gpu
+from streamtse.export.onnx.interface import describe
+from streamtse.model.base import Model
+from streamtse.model.checkpoints.files import load_checkpoint
+from streamtse.model.families import steps_for
+from streamtse.model.steps import Steps
+from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
+from streamtse.runtime.manifest import CHECKPOINT, Manifest
+
+if TYPE_CHECKING:
+    from streamtse.kernels.triton.launcher import Launcher
+
+
+def torch_runs_on(card: Device) -> bool:
+    """Return whether PyTorch can compute on this GPU.
+
+    A CUDA build may detect a GPU that it has no kernels for, such as a V100.
+    """
+    try:
+        return bool(torch.ones(1, device=f"cuda:{card.index}").add(1))
+    except (AssertionError, RuntimeError):  # A CPU build raises AssertionError.
+        return False
+
+
+def torch_device(card: Device | None) -> torch.device:
+    """Return PyTorch's device for a GPU, or the CPU for None. Raise if it cannot use the GPU."""
+    if card and not torch_runs_on(card):
+        raise BackendError(
+            f"PyTorch {torch.__version__} cannot use {card.name}. `streamtse doctor` names a "
+            "build that can."
+        )
+    return torch.device("cuda", card.index) if card else torch.device("cpu")
+
+
+def mixed_steps(model: Model, chunking: Chunking | Offline, plan: Plan) -> Steps:
+    """Return the steps of a copy of `model`, with each layer in the plan's precision."""
+    return steps_for(narrowed_for_gpu(model, plan) if plan.formats else copy.deepcopy(model), chunking)
+
+
+def manifest_for(model: Model, chunking: Chunking | Offline, plan: Plan, slots: int) -> Manifest:
+    """Describe the buffers, graphs and precisions of `model` on this backend."""
+    steps = mixed_steps(model, chunking, plan)
+    return dataclasses.replace(
+        describe(steps, 1 if steps.sizes else slots)[0],
+        backend="torch",
+        precision="fp16" if plan.formats else "fp32",
+        higher_precision_layers=plan.higher_precision_layers(),
+        fixed_batch=True,
+    )
+
+
+def backend_for(
+    model: Model, manifest: Manifest, device: torch.device, launcher: "Launcher | None" = None
+) -> TorchBackend:
+    """Put `model` on `device`. Given a `launcher`, the manifest's `kernel_parts` run as kernels."""
+    plan = Plan()
+    if manifest.precision == "fp16":
+        plan.formats = dict.fromkeys(quantisable_layers(model), "fp16")
+        plan.formats |= manifest.higher_precision_layers
+    steps, parts = mixed_steps(model, manifest.cut, plan).to(device), []
+    if launcher:
+        from streamtse.kernels.triton.steps import use_kernels
+
+        use_kernels(steps, model, parts := manifest.kernel_parts, launcher)
+    return TorchBackend(steps, manifest, replays=device.type == "cuda", kernel_parts=parts)
+
+
+def load(folder: Path, manifest: Manifest, index: int | None) -> TorchBackend:
+    """Load a bundle on the GPU `index`, or on the CPU if that is None."""
+    card, launcher = None if index is None else Device(index), None
+    device = torch_device(card)
+    if card and manifest.kernel_parts and manifest.kernels_chosen_on == card.name:
+        from streamtse.kernels.triton.launcher import Launcher
+
+        launcher = Launcher(card.architecture)
+    return backend_for(load_checkpoint(folder / CHECKPOINT), manifest, device, launcher)
