@@ -8,7 +8,7 @@ import soundfile
 from support import MIXTURE, tiny_model
 
 from streamtse import AudioError, BackendError
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
 from streamtse.export.lowering.lower import narrowed_for_gpu

@@ -11,7 +11,7 @@ from support import LAURA, MIXTURE, REFERENCE, ROOT, VOICE, relative_error, tiny
 
 from streamtse import Extractor
 from streamtse.bench.baselines import torch_runs_on
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.export.target import local_device

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import MIXTURE, REFERENCE, tiny_model
 
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.kernels.triton.compiler import compile_kernels

@@ -24,7 +24,7 @@ from support import (
 )
 
 from streamtse import AudioError, Extractor, SettingError
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Offline
 from streamtse.model.codecs.level import levelled_segment
 from streamtse.model.families import steps_for

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import MIXTURE, REFERENCE, rms, tiny_model
 
 from streamtse import SettingError
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.model.cache.layout import Layout

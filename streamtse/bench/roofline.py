@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.bench.timing import OFFLINE_MS, observe_one_chunk
-from streamtse.bench.torch_backend import TorchBackend
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.calibration.audit import quantisable_layers
 from streamtse.model.cache.layout import AttentionMask
 from streamtse.model.cache.ring import CachedAttention

@@ -110,7 +110,7 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
     runtime = method.time(backend)
     # Read before PyTorch is imported, so that PyTorch's memory is not counted.
     peak_mb = _peak_memory_mb()
-    card = backend.device if isinstance(backend, CudaBackend) else None
+    card = getattr(backend, "card", None)
     baselines, roofline = {}, None
     if method.baseline:
         from streamtse.bench.baselines import time_baselines
@@ -159,32 +159,6 @@ def _time_fp32(model: str, like: Manifest, method: Method) -> Timing:
         folder, target = Path(scratch, "bundle"), Target(precision="fp32")
         export_bundle(model, folder, like.chunk_ms, target, lambda _: None, like.context_seconds)
         return method.time(load_backend(folder, "cpu", method.threads))
-
-
-def benchmark_without_engines(
-    model: str, chunk_ms: int | None, device: str, method: Method
-) -> Benchmark:
-    """Time PyTorch's CUDA graphs with our decode kernels, on a GPU that has no TensorRT."""
-    from streamtse.bench.baselines import time_baselines, with_kernels
-    from streamtse.model.checkpoints.files import load_model
-
-    card, source = Device(check_device(device)), load_model(model)
-    chunking = source.config.chunking(chunk_ms)
-    count = method.count(offline=not chunk_ms)
-    runtime = method.time(with_kernels(source, chunking, card))
-    baselines = time_baselines(source, chunking, card, method) if method.baseline else {}
-    return Benchmark(
-        model,
-        "fp16",
-        chunk_ms,
-        chunking.context_seconds,
-        count,
-        method.paced,
-        _hardware(card),
-        None,
-        runtime,
-        baselines,
-    )
 
 
 def _hardware(card: Device | None) -> str:

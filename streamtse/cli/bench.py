@@ -156,13 +156,12 @@ def _run(
     no_engines: bool,
     method: "Method",
 ) -> "Benchmark":
-    from streamtse.bench.rtf import benchmark, benchmark_without_engines
+    from streamtse.bench.rtf import benchmark
     from streamtse.cli.default_bundle import bundle_or_default
 
     name = model or ("paper-random" if chunk_ms else "lauratse-random")
-    if no_engines:
-        return benchmark_without_engines(name, chunk_ms, device, method)
-    backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms)
+    kind = "torch" if no_engines else None
+    backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms, backend=kind)
     return benchmark(backend, method, model)
 
 

@@ -27,6 +27,7 @@ def bundle_or_default(
     threads: int | None,
     chunk_ms: int | None = 560,
     max_streams: int | None = None,
+    backend: str | None = None,
 ) -> Backend:
     """Load `bundle` if it is given. Otherwise load a cached export of `model`.
 
@@ -36,7 +37,7 @@ def bundle_or_default(
         return load_backend(bundle, device, threads)
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
-    target = choose_target(None, gpu, None, max_streams)
+    target = choose_target(backend, gpu, None, max_streams)
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     name = f"{label}-{chunk_ms or 'offline'}x{target.slots}-{target.backend}-{target.gpu or 'cpu'}"
     version = f"{name}-{_fingerprint()}"

@@ -22,7 +22,7 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 )
 @click.option(
     "--backend",
-    type=click.Choice(["onnx", "tensorrt"], False),
+    type=click.Choice(["onnx", "tensorrt", "torch"], False),
     help="[default: tensorrt for a GPU, onnx for the CPU]",
 )
 @click.option("--gpu", help="An architecture such as sm89, or none.  [default: the local card]")

@@ -18,7 +18,9 @@ from streamtse.export.onnx.weights import WeightsFile
 from streamtse.export.parity.compare import compare
 from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.tensorrt.engine_builder import choose_library
-from streamtse.export.tensorrt.gpu_build import Say, build_for, choose_kernels, device_for
+from streamtse.export.tensorrt.gpu_build import build_for, device_for
+from streamtse.export.torch_bundle import write_checkpoint
+from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.io.files import staged
 from streamtse.kernels.triton import selm_step
 from streamtse.model.base import Model
@@ -47,7 +49,7 @@ def export_bundle(
     """
     check_replaceable(folder)
     device = device_for(target)
-    if device is None:
+    if device is None and target.backend != "torch":
         require_onnxruntime()
     if target.gpu and target.backend == "tensorrt":
         choose_library(target.gpu, target.opset)  # name what is missing before the slow part
@@ -66,8 +68,17 @@ def export_bundle(
     with staged(folder) as draft:
         check_replaceable(folder)  # Again, as `staged` notices only what is saved from now on.
         draft.mkdir()
-        manifest = _write_graphs(model, model_name, chunking, target, plan, draft)
-        if target.gpu:
+        write = write_checkpoint if target.backend == "torch" else _write_graphs
+        manifest = dataclasses.replace(
+            write(model, chunking, target, plan, draft),
+            model=model_name,
+            weights_sha256=weights_hash(model),
+            precision=target.precision,
+            max_streams=target.max_streams,
+            fixed_batch=target.gpu is not None,
+            higher_precision_layers=plan.higher_precision_layers(),
+        ).write(draft)
+        if target.gpu and target.backend != "torch":
             manifest = build_for(draft, manifest, target)
         backend = load_backend(draft, "cuda" if device else "cpu", torch.get_num_threads())
         report = compare(model, backend, save_in=draft if target.gpu else None)
@@ -75,20 +86,20 @@ def export_bundle(
         report.require_pass()
         manifest = manifest.write(draft)
         if device:
-            choose_kernels(draft, manifest, backend, device, say)
+            del backend  # frees the card for the trial
+            choose_kernels(draft, manifest, device, say)
         elif target.gpu:
             say("Not yet run on a GPU. On the card, `streamtse verify` checks it.")
 
 
 def _write_graphs(
     model: Model,
-    model_name: str,
     chunking: Chunking | Offline,
     target: Target,
     plan: Plan,
     folder: Path,
 ) -> Manifest:
-    """Write the ONNX graphs, their weights and the manifest into `folder`."""
+    """Write the ONNX graphs and their weights into `folder`, and return their manifest."""
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
     writer = _GraphWriter(steps, manifest, outputs, target.opset, folder)
@@ -115,17 +126,11 @@ def _write_graphs(
         kernels = selm_step.write_selm_step(cast(StarTSE, model), cast(Chunking, chunking), folder)
     return dataclasses.replace(
         manifest,
-        model=model_name,
-        weights_sha256=weights_hash(model),
-        precision=target.precision,
         opset=target.opset,
-        max_streams=target.max_streams,
-        fixed_batch=target.gpu is not None,
         batched=batched,
         fused=fused,
-        higher_precision_layers=plan.higher_precision_layers(),
         kernels=kernels,
-    ).write(folder)
+    )
 
 
 class _GraphWriter:

@@ -72,7 +72,7 @@ def choose_target(
     """
     has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
     only_tensorrt = has_tensorrt and not importlib.util.find_spec("onnxruntime")
-    if gpu is None and (backend == "tensorrt" or (backend is None and only_tensorrt)):
+    if gpu is None and (backend in ("tensorrt", "torch") or (backend is None and only_tensorrt)):
         try:
             gpu = Device(0).architecture
         except BackendError as error:
@@ -88,8 +88,8 @@ def choose_target(
     target = Target(
         backend, gpu, precision or ("fp16" if gpu else "int8"), check_max_streams(max_streams)
     )
-    if gpu is None and (backend == "tensorrt" or target.precision == "fp16"):
+    if gpu is None and (backend != "onnx" or target.precision == "fp16"):
         raise SettingError(f"Cannot export {target}. Name a GPU, as in --gpu sm89.")
-    if gpu and target.precision == "int8" and (backend == "onnx" or gpu == VOLTA):
+    if gpu and target.precision == "int8" and (backend != "tensorrt" or gpu == VOLTA):
         raise SettingError("INT8 on a GPU needs TensorRT and sm75 or later. Use --precision fp16.")
     return target

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from streamtse.errors import BackendError, SettingError
+from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.parity.recording import check_against_saved
 from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
 from streamtse.export.tensorrt.engine_builder import build_engines
@@ -20,8 +21,6 @@ from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_manifest
 
-TIMED_CHUNKS = 20
-Say = Callable[[str], None]
 
 
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
@@ -56,48 +55,8 @@ def _with_copied_caches(manifest: Manifest) -> Manifest:
 def device_for(target: Target) -> Device | None:
     """Return the local GPU if it can run what was built for `target`, or else None."""
     device = local_device()
-    has_library = target.backend == "tensorrt" or has_cuda_provider()
+    has_library = target.backend != "onnx" or has_cuda_provider()
     return device if device and device.architecture == target.gpu and has_library else None
-
-
-def choose_kernels(
-    folder: Path, manifest: Manifest, plain: Backend, device: Device, say: Say
-) -> None:
-    """Enable the decode kernels if, on this card, they match PyTorch and outrun `plain`."""
-    if not (manifest.kernels and manifest.kernels.compiled):
-        say("Decode kernels: none. They need Triton, no batch, and a plain FP16 StarTSE SELM.")
-        return
-    kernels = dataclasses.replace(manifest.kernels, chosen_on=device.name)
-    with_kernels = dataclasses.replace(manifest, kernels=kernels)
-    try:
-        backend = CudaBackend(folder, with_kernels, device)
-        report = check_against_saved(backend, folder)
-    except BackendError as error:
-        say(f"Decode kernels: not used, as they cannot run here. {error}")
-        return
-    if not report.passed:
-        say(f"{report.text()}\nDecode kernels: not used, as they disagree with PyTorch.")
-        return
-    ours, theirs = chunk_ms(backend), chunk_ms(plain)
-    verdict = "used" if ours < theirs else "not used"
-    say(f"Decode kernels: {verdict}. A chunk takes {ours:.2f} ms with them, {theirs:.2f} without.")
-    if ours < theirs:
-        with_kernels.write(folder)
-
-
-def chunk_ms(backend: Backend) -> float:
-    """Return the median milliseconds that a chunk's graphs take with a full KV cache."""
-    manifest, seconds = backend.manifest, []
-    workspace = backend.workspace(manifest.stream_graphs)
-    prefix = manifest.tensors["selm.0.value.start"].shape[2]
-    state = {"top_k": manifest.top_k, "position": manifest.chunking.blocks, "prefix_length": prefix}
-    for name, value in state.items():
-        workspace.write(name, np.array([value]))
-    for _ in range(TIMED_CHUNKS):
-        began = time.perf_counter()
-        workspace.run(manifest.programs["next"])
-        seconds.append(time.perf_counter() - began)
-    return 1000 * float(np.median(seconds))
 
 
 def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
@@ -122,6 +81,6 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
             report = check_against_saved(backend, draft)
             say(report.text())
             report.require_pass()
-            choose_kernels(draft, manifest, backend, device, say)
+            choose_kernels(draft, manifest, device, say)
         else:
             say(f"The engines have not been run: there is no {target.gpu} card here.")

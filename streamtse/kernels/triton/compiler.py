@@ -73,6 +73,7 @@ def compile_kernel(source: KernelSource, gpu: str) -> Any:
         target=GPUTarget("cuda", int(gpu.removeprefix("sm")), 32),
         options={
             "num_warps": source["warps"],
+            "enable_fp_fusion": True,
             "num_stages": source["stages"],
             "launch_pdl": source["early"],
         },

@@ -161,7 +161,7 @@ def lstm_step(
     slot = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[None, :]
     row, units = slot * length + time, (slot < slots) & (unit < WIDTH)
-    previous, has_previous = hidden + (row - 1) * WIDTH, (slot < slots) & (time > 0)
+    previous, has_previous = hidden + (row - 1) * WIDTH, slot < slots * tl.minimum(time, 1)
     if ROWS == 1:
         index = tl.arange(0, WIDTH_SPAN)[None, :]
         in_range = (column[:, None] < 4 * WIDTH) & (index < WIDTH)
@@ -169,7 +169,7 @@ def lstm_step(
     wait(OVERLAP)
     columns = (slot < slots) & (column[None, :] < 4 * WIDTH)
     x = tl.load(gates + row * 4 * WIDTH + column[None, :], columns, 0.0)
-    state = tl.load(cell + slot * WIDTH + unit, units & (time > 0), 0.0)
+    state = tl.load(cell + slot * WIDTH + unit, units & has_previous, 0.0)
     if ROWS == 1:
         vector = tl.load(previous + index, has_previous & (index < WIDTH), 0.0)
         y = tl.sum(matrix.to(tl.float32) * vector.to(tl.float32), 1)[None, :]

@@ -31,9 +31,12 @@ class Tuning:
     busy_blocks: int = 96  # a matrix product takes the largest tiles that give this many
     tile_values: int = 4096  # of a matrix product's input, loaded at a time
     stages: int = 3
-    attention_blocks: int = 128  # attention splits its keys until it has this many
-    queries: int = 64
+    step_blocks: int = 128
+    attention_blocks: int = 256  # attention splits its keys until it has this many
+    queries: int = 16
     keys: int = 64
+    attention_warps: int = 4
+    attention_stages: int = 1
     step_keys: int = 128
     step_warps: int = 8
     step_projects: bool = True  # whether a step's attention projects its own query
@@ -84,6 +87,7 @@ class Launcher:
         grid: tuple[int, ...],
         *arguments: Argument,
         warps: int = 4,
+        stages: int = 0,
         early: bool = True,
         **sizes: Any,
     ) -> None:
@@ -99,7 +103,7 @@ class Launcher:
             pointers=[_type_of(argument) for argument in arguments],
             sizes=sizes,
             warps=warps,
-            stages=self.tuning.stages,
+            stages=stages or self.tuning.stages,
             early=early and sizes["OVERLAP"] > 0,
         )
         self.launch(kernel, source, (*grid, 1, 1)[:3], arguments)

@@ -151,7 +151,7 @@ def depthwise(
     last = count - HISTORY + row
     kept = gated_input(inputs, past, last, first_real, count, channels, WIDTH, HISTORY)
     tl.debug_barrier()  # every warp has read the old history
-    tl.store(past + row * WIDTH, kept, (row < HISTORY) & channels & (tl.load(window + ACTIVE) > 0))
+    tl.store(past + row * WIDTH, kept, (row < HISTORY * tl.load(window + ACTIVE)) & channels)
 
 
 @triton.jit

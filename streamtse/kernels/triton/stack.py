@@ -19,6 +19,8 @@ from streamtse.model.cache.ring import Ring
 from streamtse.model.layers.stack import EVERY, Stack
 
 State = Mapping[str, Tensor]
+# Idle slots read no keys, so attention is split as if a batch had no more than these in use.
+BUSY_SLOTS = 4
 
 
 class Place(NamedTuple):
@@ -166,10 +168,10 @@ class StackKernels:
         name = f"{self._ring.name}.{index}"
         return state[f"{name}.key"], state[f"{name}.value"]
 
-    def _split_keys(self, keys: int, blocks: int) -> tuple[int, int]:
-        """Return the parts to split attention into, and the tiles of `keys` in each part."""
+    def _split_keys(self, keys: int, most: int) -> tuple[int, int]:
+        """Return how many parts attention has, at `most`, and the tiles of `keys` in each."""
         count = cdiv(self._ring.layout.capacity, keys)
-        tiles = cdiv(count, cdiv(self._tuning.attention_blocks, blocks))
+        tiles = cdiv(count, most)
         return cdiv(count, tiles), tiles
 
     def _attend(
@@ -191,7 +193,8 @@ class StackKernels:
         rows, keys = min(span(count, SMALLEST_TILE), self._tuning.queries), self._tuning.keys
         if launch.capability < FIRST_WITH_TENSOR_CORES:
             rows = keys = SMALLEST_TILE
-        parts, tiles = self._split_keys(keys, cdiv(count, rows) * self._heads * slots)
+        blocks = cdiv(count, rows) * self._heads * min(slots, BUSY_SLOTS)
+        parts, tiles = self._split_keys(keys, cdiv(self._tuning.attention_blocks, blocks))
         partial, log_sums = self._partial_results(residual, parts)
         launch(
             attention.attend,
@@ -203,6 +206,8 @@ class StackKernels:
             HEAD_SPAN=span(self._head, SMALLEST_TILE),
             QUERIES=rows,
             KEYS=keys,
+            warps=self._tuning.attention_warps,
+            stages=self._tuning.attention_stages,
         )
         self._add_attended(index, residual, partial, log_sums)
 
@@ -217,8 +222,8 @@ class StackKernels:
             self._linear(residual, layer.attention_norm, projection, projected)
             inputs = projected, None, None, None, None
         keys = min(self._tuning.step_keys, span(self._ring.layout.capacity))
-        # Idle slots read no keys, so a batch is split as if few of its slots were in use.
-        parts, tiles = self._split_keys(keys, self._heads * min(slots, 4))
+        blocks = self._heads * min(slots, BUSY_SLOTS)
+        parts, tiles = self._split_keys(keys, cdiv(self._tuning.step_blocks, blocks))
         partial, log_sums = self._partial_results(residual, parts + 1)
         launch(
             attention.attend_step,
@@ -232,6 +237,7 @@ class StackKernels:
             KEYS=keys,
             EPS=norm.eps,
             warps=self._tuning.step_warps,
+            stages=1,
             early=index > 0,
         )
         self._add_attended(index, residual, partial, log_sums)

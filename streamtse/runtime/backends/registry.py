@@ -11,7 +11,6 @@ from streamtse.errors import BackendError, SettingError
 from streamtse.runtime.backends import cuda, onnx_cpu
 from streamtse.runtime.backends.base import Backend, BackendEntry
 from streamtse.runtime.backends.onnx_cpu import require_onnxruntime as require_onnxruntime
-from streamtse.runtime.backends.pytorch import load_torch_bundle
 from streamtse.runtime.manifest import Manifest, read_manifest
 
 AUTO = "auto"
@@ -62,8 +61,6 @@ def load_backend(folder: Path, device: str, threads: int | None) -> Backend:
             f"{folder} has graphs with dynamic shapes, which the {entry.name} backend cannot run. "
             "Choose another device, or export a model whose shapes are fixed."
         )
-    if manifest.backend == "torch" and entry in (onnx_cpu.ENTRY, cuda.ENTRY):
-        return load_torch_bundle(folder, manifest, index if entry is cuda.ENTRY else None)
     return entry.load(folder, manifest, index, thread_count(threads))
 
 

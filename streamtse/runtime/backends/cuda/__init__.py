@@ -4,6 +4,7 @@ from pathlib import Path
 
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.base import Backend, BackendEntry, Capabilities
+from streamtse.runtime.backends.pytorch import load_torch_bundle
 from streamtse.runtime.manifest import Manifest
 
 
@@ -13,6 +14,8 @@ def _load(folder: Path, manifest: Manifest, index: int, threads: int) -> Backend
             f"{folder} was exported for the CPU, so it cannot run on cuda:{index}. "
             "Run `export-engines --backend tensorrt`."
         )
+    if manifest.backend == "torch":
+        return load_torch_bundle(folder, manifest, index)
     from streamtse.runtime.backends.cuda.backend import CudaBackend
     from streamtse.runtime.backends.cuda.device import Device
 

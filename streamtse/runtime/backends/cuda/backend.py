@@ -24,7 +24,7 @@ class CudaBackend(BackendBase):
     """A runner for each of a bundle's graphs on one GPU, and a pool of idle workspaces."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
-        self.manifest, self.device = manifest, device
+        self.manifest, self.card = manifest, device
         self._lock = threading.Lock()
         self._idle: dict[frozenset[str], deque[DeviceWorkspace]] = defaultdict(deque)
         shared = Resources(device)
@@ -62,7 +62,7 @@ class CudaBackend(BackendBase):
         return _Lease(self, workspace, idle.append)
 
     def _create(self, graphs: frozenset[str]) -> DeviceWorkspace:
-        self._open.append(resources := Resources(self.device))
+        self._open.append(resources := Resources(self.card))
         runners = {name: runner for name, runner in self._runners.items() if name in graphs}
         try:
             return DeviceWorkspace(resources, self.manifest, runners)

@@ -6,6 +6,7 @@ from pathlib import Path
 from streamtse.errors import BackendError
 from streamtse.extras import install_command
 from streamtse.runtime.backends.base import Backend, BackendEntry, Capabilities
+from streamtse.runtime.backends.pytorch import load_torch_bundle
 from streamtse.runtime.manifest import Manifest
 
 
@@ -18,6 +19,8 @@ def require_onnxruntime() -> None:
 
 
 def _load(folder: Path, manifest: Manifest, index: int, threads: int) -> Backend:
+    if manifest.backend == "torch":
+        return load_torch_bundle(folder, manifest, None)
     require_onnxruntime()
     from streamtse.runtime.backends.onnx_cpu.backend import OnnxBackend
 

@@ -38,9 +38,10 @@ class TorchBackend(BackendBase):
         if compiled:  # Enrolment is left eager: compiling it would double the wait.
             for name in manifest.stream_graphs:
                 self._graphs[name] = torch.compile(self._graphs[name], options={"freezing": True})
+        self.card = Device(self.device.index) if self.device.type == "cuda" else None
         where = on_the_cpu(torch.get_num_threads())
-        if self.device.type == "cuda":
-            where = f"on {torch.cuda.get_device_name(self.device)}"
+        if self.card:
+            where = f"on {self.card.name}"
             torch.cuda.synchronize(self.device)  # each workspace reads the weights on its own stream
         mode = "CUDA graph replay" if replays else "compiled" if compiled else "eager"
         precision = manifest.precision.upper()
@@ -54,7 +55,7 @@ class TorchBackend(BackendBase):
 
     def workspace(self, graphs: list[str]) -> Workspace:
         """Return the buffers that these graphs read and write."""
-        if self.device.type == "cuda":
+        if self.card:
             Device.check_process()
         if not self.replays:
             return self._create(graphs)

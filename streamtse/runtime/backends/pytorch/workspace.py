@@ -87,7 +87,6 @@ class GraphWorkspace(TorchWorkspace):
         self._stream, self._memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         self._replays: dict[tuple[tuple[str, ...], int], torch.cuda.CUDAGraph] = {}
         self._rows: dict[int, list[Tensor]] = {}
-        self._corners: dict[tuple[str, int], Tensor] = {}
         with self._on_stream():
             super().__init__(manifest, graphs, device)
             self._pinned = {
