@@ -21,7 +21,8 @@ settings.load_profile("quick")
 # Two workers run side by side, and tiny models gain nothing from threads.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
 # For each graph, the exporter parses the source of all its operators again: a sixth of an export.
 TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.fget))
 

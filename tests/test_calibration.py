@@ -8,12 +8,12 @@ import soundfile
 from support import MIXTURE, tiny_model
 
 from streamtse import AudioError, BackendError
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
 from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.parity.compare import compare
 from streamtse.model.families import steps_for
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 
 CHUNKING = Chunking(160, 0.32)
 

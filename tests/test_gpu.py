@@ -6,18 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from support import LAURA, MIXTURE, REFERENCE, ROOT, VOICE, relative_error, tiny_model, worst_errors
+from support import LAURA, MIXTURE, ROOT, VOICE, relative_error, worst_errors
 
 from streamtse import Extractor
-from streamtse.bench.baselines import torch_runs_on
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
-from streamtse.chunking import Chunking
-from streamtse.export.parity.compare import compare
 from streamtse.export.target import local_device
 from streamtse.export.tensorrt.engine_builder import can_build_for
-from streamtse.model.families import steps_for
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
+from streamtse.runtime.backends.pytorch.loading import torch_runs_on
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
@@ -26,10 +21,14 @@ needs_cuda_torch = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(params=["tensorrt", "onnx"])
+@pytest.fixture(params=["tensorrt", "onnx", "torch"])
 def on_card(request, bundle):
-    has_tensorrt = can_build_for(CARD.architecture)
-    if not (has_tensorrt if request.param == "tensorrt" else has_cuda_provider()):
+    usable = {
+        "tensorrt": lambda: can_build_for(CARD.architecture),
+        "onnx": has_cuda_provider,
+        "torch": lambda: torch_runs_on(CARD),
+    }
+    if not usable[request.param]():
         pytest.skip(
             f"the GPU library of the {request.param} backend is absent, or is not for this card"
         )
@@ -89,13 +88,10 @@ def test_a_host_program_keeps_its_cuda_context(on_card):
     )
 
 
-@needs_cuda_torch
-@pytest.mark.parametrize("mode", ["eager", "CUDA graphs", "kernels"])
-def test_pytorch_backends_match_the_whole_sequence(mode, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    chunking, device = Chunking(160, 0.5), torch.device("cuda", 0)
-    if mode == "eager":
-        backend = TorchBackend(steps_for(tiny_model().to(device), chunking))
-    else:
-        backend = TorchBackend.tuned(tiny_model(), chunking, device, kernels=mode == "kernels")
-    compare(tiny_model(), backend, (MIXTURE, REFERENCE)).require_pass()
+@pytest.mark.parametrize("model", ["tiny-random", "starter"])
+def test_the_kernels_match_pytorch_and_are_chosen(bundle, model):
+    if not torch_runs_on(CARD):
+        pytest.skip("needs torch for CUDA")
+    options = ("--context", 0.5, "--backend", "torch", "--gpu", CARD.architecture)
+    description = Extractor(bundle(model, 160, "fp16", *options)).backend.description
+    assert "with kernels for encoder, selm, arlm" in description

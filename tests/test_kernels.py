@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import MIXTURE, REFERENCE, tiny_model
 
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.kernels.triton.compiler import compile_kernels
@@ -15,6 +14,7 @@ from streamtse.model.checkpoints.files import random_model
 from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig
 from streamtse.model.startse.config import PRESETS
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 
 decode = pytest.importorskip("streamtse.kernels.triton.decode")
 

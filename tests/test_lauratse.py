@@ -24,10 +24,10 @@ from support import (
 )
 
 from streamtse import AudioError, Extractor, SettingError
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Offline
 from streamtse.model.codecs.level import levelled_segment
 from streamtse.model.families import steps_for
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 
 CONTEXT = ("--context", 2)
 SEGMENT, OVERLAP, CHUNK = 32_000, 7_680, 8_960

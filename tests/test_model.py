@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support import MIXTURE, REFERENCE, rms, tiny_model
 
 from streamtse import SettingError
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.model.cache.layout import Layout
@@ -16,6 +15,7 @@ from streamtse.model.codecs.level import limit, matching_gain
 from streamtse.model.families import steps_for
 from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 
 CONVOLVING = StackConfig(16, 2, 32, 2, conv_kernel=4)
 STARTER_LIKE = {

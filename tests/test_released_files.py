@@ -12,9 +12,9 @@ import pytest
 from support import ROOT, cli, relative_error
 
 from streamtse import Extractor, Voice
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.model.checkpoints.files import load_model
 from streamtse.model.families import steps_for
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.runtime.manifest import read_manifest
 
 # Each bundle's checkpoint, and how far INT8 rounding may differ between processors.

@@ -6,13 +6,12 @@ import torch
 
 from streamtse.bench.timing import Method, Timing
 from streamtse.calibration.plan import calibrate
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
-from streamtse.runtime.backends.pytorch.loading import backend_for, manifest_for, torch_device
 from streamtse.chunking import Chunking, Offline
-from streamtse.errors import BackendError
 from streamtse.model.base import Model
 from streamtse.model.families import steps_for
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
+from streamtse.runtime.backends.pytorch.loading import backend_for, manifest_for, torch_device
 from streamtse.runtime.backends.registry import thread_count
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from streamtse.bench.timing import OFFLINE_MS, observe_one_chunk
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.calibration.audit import quantisable_layers
 from streamtse.model.cache.layout import AttentionMask
 from streamtse.model.cache.ring import CachedAttention
 from streamtse.model.families import steps_for
 from streamtse.runtime.backends.base import Workspace
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.runtime.manifest import Manifest
 
 TRIALS = 7

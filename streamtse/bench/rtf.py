@@ -14,9 +14,8 @@ from tabulate import tabulate
 
 from streamtse.bench.timing import OFFLINE_MS, Method, Timing
 from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.backends.cuda.backend import CudaBackend
 from streamtse.runtime.backends.cuda.device import Device
-from streamtse.runtime.backends.registry import check_device, load_backend
+from streamtse.runtime.backends.registry import load_backend
 from streamtse.runtime.manifest import Manifest
 
 if TYPE_CHECKING:

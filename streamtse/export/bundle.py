@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.lowering.fused_operators import write_weights
 from streamtse.export.lowering.lower import lower
 from streamtse.export.onnx.interface import describe, with_slots
@@ -20,7 +21,6 @@ from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.tensorrt.engine_builder import choose_library
 from streamtse.export.tensorrt.gpu_build import build_for, device_for
 from streamtse.export.torch_bundle import write_checkpoint
-from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.io.files import staged
 from streamtse.kernels.triton import selm_step
 from streamtse.model.base import Model

@@ -50,7 +50,11 @@ def _try(folder: Path, manifest: Manifest, index: int) -> tuple[list[str], str]:
         return [], f"not used, as they disagree with PyTorch.\n{report.text()}"
     ms = chunk_ms(backend)
     times = f"A chunk takes {ms:.2f} ms with them, {plain_ms:.2f} without."
-    return (parts, f"used for {', '.join(parts)}. {times}") if ms < plain_ms else ([], f"not used. {times}")
+    return (
+        (parts, f"used for {', '.join(parts)}. {times}")
+        if ms < plain_ms
+        else ([], f"not used. {times}")
+    )
 
 
 def chunk_ms(backend: Backend) -> float:

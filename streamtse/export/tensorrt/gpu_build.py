@@ -2,25 +2,19 @@
 
 import dataclasses
 import shutil
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from streamtse.errors import BackendError, SettingError
+from streamtse.errors import SettingError
 from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.parity.recording import check_against_saved
 from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
 from streamtse.export.tensorrt.engine_builder import build_engines
 from streamtse.io.files import staged
 from streamtse.kernels.triton.compiler import compile_kernels, has_triton
-from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.backends.cuda.backend import CudaBackend
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_manifest
-
 
 
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:

@@ -46,7 +46,7 @@ class StackKernels:
 
     def __init__(self, stack: Stack, ring: Ring, launch: Launcher) -> None:
         self._stack, self._ring, self._launch = stack, ring, launch
-        self._layers, self._tuning = stack.each_layer(), launch.tuning
+        self._layers = stack.each_layer()
         self._width, self._heads = stack.config.width, stack.config.heads
         self._head = self._width // self._heads
         self._tables, self._biases = [], []
@@ -154,8 +154,8 @@ class StackKernels:
             "ACTIVATION": activation,
             "ADD": add,
         }
-        if rows <= self._tuning.few_rows:
-            columns = max(self._tuning.weights_per_block // span(inputs), 1)
+        if rows <= self._launch.tuning.few_rows:
+            columns = max(self._launch.tuning.weights_per_block // span(inputs), 1)
             sizes |= {"INPUTS_SPAN": span(inputs), "COLUMNS": min(columns, span(outputs))}
             self._launch(linear.project, (cdiv(outputs, columns), rows), *arguments, **sizes)
         else:
@@ -190,11 +190,14 @@ class StackKernels:
             **tile._asdict(),
             EPS=norm.eps,
         )
-        rows, keys = min(span(count, SMALLEST_TILE), self._tuning.queries), self._tuning.keys
+        rows, keys = (
+            min(span(count, SMALLEST_TILE), self._launch.tuning.queries),
+            self._launch.tuning.keys,
+        )
         if launch.capability < FIRST_WITH_TENSOR_CORES:
             rows = keys = SMALLEST_TILE
         blocks = cdiv(count, rows) * self._heads * min(slots, BUSY_SLOTS)
-        parts, tiles = self._split_keys(keys, cdiv(self._tuning.attention_blocks, blocks))
+        parts, tiles = self._split_keys(keys, cdiv(self._launch.tuning.attention_blocks, blocks))
         partial, log_sums = self._partial_results(residual, parts)
         launch(
             attention.attend,
@@ -206,8 +209,8 @@ class StackKernels:
             HEAD_SPAN=span(self._head, SMALLEST_TILE),
             QUERIES=rows,
             KEYS=keys,
-            warps=self._tuning.attention_warps,
-            stages=self._tuning.attention_stages,
+            warps=self._launch.tuning.attention_warps,
+            stages=self._launch.tuning.attention_stages,
         )
         self._add_attended(index, residual, partial, log_sums)
 
@@ -215,15 +218,15 @@ class StackKernels:
         launch, layer, slots = self._launch, self._layers[index], len(residual)
         norm, projection = map(unwrapped, (layer.attention_norm, layer.attention.query_key_value))
         inputs: tuple[Tensor | None, ...]
-        if self._tuning.step_projects and slots <= self._tuning.few_rows:
+        if self._launch.tuning.step_projects and slots <= self._launch.tuning.few_rows:
             inputs = residual, norm.weight, norm.bias, projection.weight, projection.bias
         else:
             projected = launch.empty(residual, slots, 1, 3 * self._width)
             self._linear(residual, layer.attention_norm, projection, projected)
             inputs = projected, None, None, None, None
-        keys = min(self._tuning.step_keys, span(self._ring.layout.capacity))
+        keys = min(self._launch.tuning.step_keys, span(self._ring.layout.capacity))
         blocks = self._heads * min(slots, BUSY_SLOTS)
-        parts, tiles = self._split_keys(keys, cdiv(self._tuning.step_blocks, blocks))
+        parts, tiles = self._split_keys(keys, cdiv(self._launch.tuning.step_blocks, blocks))
         partial, log_sums = self._partial_results(residual, parts + 1)
         launch(
             attention.attend_step,
@@ -236,7 +239,7 @@ class StackKernels:
             WIDTH_SPAN=span(self._width),
             KEYS=keys,
             EPS=norm.eps,
-            warps=self._tuning.step_warps,
+            warps=self._launch.tuning.step_warps,
             stages=1,
             early=index > 0,
         )
@@ -259,15 +262,15 @@ class StackKernels:
             "HEAD": self._head,
             "HEAD_SPAN": span(self._head),
         }
-        if slots * count <= self._tuning.few_rows:
+        if slots * count <= self._launch.tuning.few_rows:
             launch(
                 attention.merge_project,
-                (cdiv(self._width, self._tuning.merge_columns), slots * count),
+                (cdiv(self._width, self._launch.tuning.merge_columns), slots * count),
                 *(partial, log_sums, output.weight, output.bias, residual, parts),
                 **sizes,
                 HEADS_SPAN=span(heads),
-                COLUMNS=self._tuning.merge_columns,
-                warps=self._tuning.merge_warps,
+                COLUMNS=self._launch.tuning.merge_columns,
+                warps=self._launch.tuning.merge_warps,
             )
             return
         if parts == 1:
@@ -317,5 +320,5 @@ class StackKernels:
             SIZE=size,
             SIZE_SPAN=span(size),
             MOST_SPAN=span(self._most),
-            warps=self._tuning.sample_warps,
+            warps=self._launch.tuning.sample_warps,
         )

@@ -42,7 +42,9 @@ class TorchBackend(BackendBase):
         where = on_the_cpu(torch.get_num_threads())
         if self.card:
             where = f"on {self.card.name}"
-            torch.cuda.synchronize(self.device)  # each workspace reads the weights on its own stream
+            torch.cuda.synchronize(
+                self.device
+            )  # each workspace reads the weights on its own stream
         mode = "CUDA graph replay" if replays else "compiled" if compiled else "eager"
         precision = manifest.precision.upper()
         self.description = f"PyTorch {torch.__version__} {mode}, {precision}, {where}"

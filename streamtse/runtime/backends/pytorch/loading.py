@@ -48,7 +48,9 @@ def torch_device(card: Device | None) -> torch.device:
 
 def mixed_steps(model: Model, chunking: Chunking | Offline, plan: Plan) -> Steps:
     """Return the steps of a copy of `model`, with each layer in the plan's precision."""
-    return steps_for(narrowed_for_gpu(model, plan) if plan.formats else copy.deepcopy(model), chunking)
+    return steps_for(
+        narrowed_for_gpu(model, plan) if plan.formats else copy.deepcopy(model), chunking
+    )
 
 
 def manifest_for(model: Model, chunking: Chunking | Offline, plan: Plan, slots: int) -> Manifest:
@@ -83,6 +85,8 @@ def load(folder: Path, manifest: Manifest, index: int | None) -> TorchBackend:
     """Load a bundle on the GPU `index`, or on the CPU if that is None."""
     card, launcher = None if index is None else Device(index), None
     device = torch_device(card)
+    if card and manifest.precision == "fp32":
+        torch.backends.cudnn.allow_tf32 = False  # PyTorch has no switch narrower than the process
     if card and manifest.kernel_parts and manifest.kernels_chosen_on == card.name:
         from streamtse.kernels.triton.launcher import Launcher
 

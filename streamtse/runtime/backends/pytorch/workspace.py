@@ -2,6 +2,8 @@
 
 import math
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +15,14 @@ from streamtse.errors import BackendError
 from streamtse.export.onnx.interface import NEXT, START
 from streamtse.model.cache.ring import Tensors
 from streamtse.runtime.backends.base import CHUNK_INPUTS, CHUNK_OUTPUT, Array, corner
+from streamtse.runtime.backends.cuda.device import Device, Resources
 from streamtse.runtime.manifest import Manifest
 
 Graphs = Mapping[str, Callable[[Tensors], Tensors]]
 # Each captured batch size is this many times the one before.
 BATCH_GROWTH = 4
 _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time in a process
+_SPARE_STREAMS: dict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class TorchWorkspace:
@@ -84,7 +88,7 @@ class GraphWorkspace(TorchWorkspace):
     """
 
     def __init__(self, manifest: Manifest, graphs: Graphs, device: torch.device) -> None:
-        self._stream, self._memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream, self._memory = _own_stream(self, device), torch.cuda.graph_pool_handle()
         self._replays: dict[tuple[tuple[str, ...], int], torch.cuda.CUDAGraph] = {}
         self._rows: dict[int, list[Tensor]] = {}
         with self._on_stream():
@@ -119,8 +123,8 @@ class GraphWorkspace(TorchWorkspace):
     def _capture(self, graphs: tuple[str, ...], slots: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING:
-            # Thread-local, so that other threads may go on allocating and waiting.
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            # Relaxed, so that other threads may go on allocating and waiting.
+            graph.capture_begin(self._memory, capture_error_mode="relaxed")
             try:
                 for name in self._pinned.keys() - {CHUNK_OUTPUT}:
                     self._tensors[name][:slots].copy_(self._pinned[name][:slots], True)
@@ -173,6 +177,20 @@ class GraphWorkspace(TorchWorkspace):
             return self._staged[name][slot : slot + 1].copy()
         with self._on_stream():
             return super().read(name, slot)
+
+
+def _own_stream(owner: object, device: torch.device) -> torch.cuda.Stream:
+    """Lend `owner` a stream. PyTorch's own come from a pool of 32, and so may be shared.
+
+    They are reused, and never destroyed, because PyTorch holds memory for each one that it has seen.
+    """
+    spare = _SPARE_STREAMS[device]
+    try:
+        stream = spare.pop()
+    except IndexError:
+        stream = torch.cuda.ExternalStream(Resources(Device(device.index)).stream, device)
+    weakref.finalize(owner, spare.append, stream)
+    return stream
 
 
 def _as_bytes(x: Tensor) -> Tensor:
