@@ -55,7 +55,7 @@ class Method:
         return time_backend(backend, self.count(not backend.manifest.chunk_ms), self.paced)
 
 
-class _Feed:
+class Feed:
     """Feeds a synthetic mixture to a backend, one chunk at a time, after filling its context.
 
     For an offline model, each "chunk" is a whole recording and includes its own enrolment.
@@ -88,7 +88,7 @@ class _Feed:
 
 def observe_one_chunk(backend: Backend, observer: Observer) -> None:
     """Process one chunk with a full context, and pass each run of a graph to `observer`."""
-    feed = _Feed(backend, warm_offline=False)
+    feed = Feed(backend, warm_offline=False)
     feed.backend.observer = observer
     feed.push()
 
@@ -106,7 +106,7 @@ def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
         run()
         stages[graph] += time.perf_counter_ns() - began
 
-    feed, enrolments, seconds = _Feed(backend), [], []
+    feed, enrolments, seconds = Feed(backend), [], []
     chunk_ms, staged = feed.chunk_ms, STAGE_CHUNKS if backend.manifest.chunk_ms else 1
     for _ in range(ENROLMENTS):
         began = time.perf_counter()

@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import cast
 
 import torch
 from tqdm import tqdm
@@ -22,12 +21,12 @@ from streamtse.export.tensorrt.engine_builder import choose_library
 from streamtse.export.tensorrt.gpu_build import build_for, device_for
 from streamtse.export.torch_bundle import write_checkpoint
 from streamtse.io.files import staged
-from streamtse.kernels.triton import selm_step
+from streamtse.kernels.triton.compiler import has_triton
+from streamtse.kernels.triton.parts import kernel_parts
 from streamtse.model.base import Model
 from streamtse.model.checkpoints.files import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.model.families import ALL_PRESETS
-from streamtse.model.startse.network import StarTSE
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
@@ -121,16 +120,16 @@ def _write_graphs(
     fused = None
     if writer.calls:
         fused = write_weights(model, steps, plan.formats, writer.calls, folder)
-    kernels = None
-    if manifest.slots == 1 and selm_step.supports(model, plan.formats):
-        kernels = selm_step.write_selm_step(cast(StarTSE, model), cast(Chunking, chunking), folder)
-    return dataclasses.replace(
-        manifest,
-        opset=target.opset,
-        batched=batched,
-        fused=fused,
-        kernels=kernels,
+    manifest = dataclasses.replace(
+        manifest, gpu=target.gpu, opset=target.opset, batched=batched, fused=fused
     )
+    if target.gpu and has_triton() and (parts := kernel_parts(model, steps, plan.formats)):
+        from streamtse.export.kernel_graphs import write_kernel_graphs
+
+        manifest = dataclasses.replace(manifest, kernel_parts=parts)
+        kernels = write_kernel_graphs(model, steps, manifest, writer.save, folder)
+        manifest = dataclasses.replace(manifest, gpu_kernels=kernels)
+    return manifest
 
 
 class _GraphWriter:
@@ -145,14 +144,14 @@ class _GraphWriter:
         folder: Path,
     ) -> None:
         self._steps, self._graphs, self._outputs = steps, manifest.graphs, outputs
-        self._opset, self._weights = opset, WeightsFile(folder)
+        self._opset, self.save = opset, WeightsFile(folder).save
         self.calls: dict[str, list[Call]] = {}
 
     def write(
         self, graph: str, name: str, tensors: dict[str, TensorSpec], largest_sizes: dict[str, int]
     ) -> None:
         """Save `graph` as `name`, with its inputs shaped as in `tensors`."""
-        spec, step, save = self._graphs[graph], getattr(self._steps, graph), self._weights.save
+        spec, step, save = self._graphs[graph], getattr(self._steps, graph), self.save
         inputs = {key: tensors[key] for key in spec.inputs}
         model = trace(step, inputs, self._outputs[graph], self._opset, largest_sizes)
         if not kernel_nodes(model):

@@ -94,38 +94,58 @@ class Fused:
 class KernelSource(TypedDict):
     """Says how to compile one Triton function to a cubin."""
 
-    function: str
-    pointers: list[str]  # Triton's type for each pointer argument, such as *fp16
+    function: str  # with its module, as in "linear.project"
+    types: list[str]  # Triton's type for each argument, such as *fp16, or constexpr for None
     sizes: dict[str, bool | int | float | str]  # the compile-time constants
     warps: int
-    stages: NotRequired[int]
-    early: NotRequired[bool]  # whether it may start before the launch before it has ended
+    stages: int  # of the pipelines that load ahead within a loop
+    early: bool  # whether it may start before the launch before it has ended
 
 
 class CompiledKernel(TypedDict):
     """What a launch needs to know about a cubin."""
 
+    name: str
     parameters: int
     shared_bytes: int
+    early: bool  # as the source asks, if the architecture allows it
 
 
-@dataclass(frozen=True)
-class KernelLaunch:
+class KernelLaunch(msgspec.Struct, frozen=True, tag="launch"):
     """Launches one cubin on a grid of `blocks`."""
 
     cubin: str
     blocks: list[int]
-    arguments: list[str]  # the names of buffers, constants and scratch tensors
+    arguments: list[str | int]  # a string names a buffer, a weight or scratch memory
+
+
+class Subgraph(msgspec.Struct, frozen=True, tag="subgraph"):
+    """Runs the ONNX subgraph `<graph>.onnx`, or its engine, on named buffers."""
+
+    graph: str
+    inputs: list[str]
+    outputs: list[str]
 
 
 @dataclass(frozen=True)
-class KernelStep:
-    """A sequence of GPU kernel launches that can replace one graph."""
+class SplitGraph:
+    """Computes a graph on a GPU with kernels for some `parts` of the model."""
 
-    graph: str
-    sources: dict[str, KernelSource]  # by the cubin's file name
-    launches: list[KernelLaunch]
+    parts: list[str]
+    calls: list[Subgraph | KernelLaunch]
     scratch: dict[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class GpuKernels:
+    """The graphs of a GPU bundle that have a second form, with Triton's kernels."""
+
+    source_hash: str  # of the kernels that the launches were planned for
+    graphs: dict[str, SplitGraph]
+    sources: dict[str, KernelSource]  # by the cubin's file name
     compiled: dict[str, CompiledKernel] = field(default_factory=dict)  # empty until compiled
-    # The card on which they matched PyTorch and beat the engine. They are used on no other.
-    chosen_on: str | None = None
+
+
+def weights_file(part: str) -> str:
+    """Return the name of the file that holds a part's weights, as Triton's kernels read them."""
+    return f"kernels.{part}.npz"

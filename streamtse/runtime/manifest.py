@@ -14,7 +14,7 @@ from streamtse.chunking import MEL_HOP, SAMPLE_RATE, Chunking, Offline, frames_c
 from streamtse.errors import BundleError, SettingError
 from streamtse.io.files import sha256
 from streamtse.kernels.cpu import FUSED_LAYOUT
-from streamtse.runtime.kernel_specs import Fused, KernelStep
+from streamtse.runtime.kernel_specs import Fused, GpuKernels
 from streamtse.runtime.migrations import migrated
 from streamtse.runtime.tensor_spec import TensorSpec
 from streamtse.specs import CodecSpec, DecodingSpec
@@ -92,11 +92,11 @@ class Manifest:
     # Layer -> its precision, for the layers that calibration kept above `precision`.
     higher_precision_layers: dict[str, str] = field(default_factory=dict)
     engines: EngineBuild | None = None
-    kernels: KernelStep | None = None
     # The modules that Triton's kernels can stand in for. Once they have been tried on a card, only
     # those that matched PyTorch and were faster. They are used on no other kind of card.
     kernel_parts: list[str] = field(default_factory=list)
     kernels_chosen_on: str | None = None
+    gpu_kernels: GpuKernels | None = None  # a bundle for PyTorch needs none: it plans its own
     fused: Fused | None = None
     files: dict[str, FileSpec] = field(default_factory=dict)
 
@@ -136,6 +136,10 @@ class Manifest:
     def sizes_at(self, bound: int) -> dict[str, int]:
         """Each size at its least (0), usual (1) or most (2)."""
         return {name: bounds[bound] for name, bounds in self.sizes.items()}
+
+    def varies(self, graph: str) -> bool:
+        """Whether any of a graph's buffers has a dynamic axis."""
+        return any(spec.dynamic_axis for spec in self.buffers([graph]).values())
 
     def tensors_of(self, graph: str) -> dict[str, TensorSpec]:
         """A graph's inputs and outputs."""

@@ -10,9 +10,10 @@ from streamtse.export.parity.recording import check_against_saved
 from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
 from streamtse.export.tensorrt.engine_builder import build_engines
 from streamtse.io.files import staged
-from streamtse.kernels.triton.compiler import compile_kernels, has_triton
+from streamtse.kernels.triton.compiler import has_triton, source_hash, write_cubins
 from streamtse.runtime.backends.cuda.backend import CudaBackend
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.kernel_runner import with_subgraphs
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_manifest
 
@@ -20,16 +21,25 @@ from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
     """Build the engines and kernels for `target` in `folder`, and write the updated manifest."""
     assert target.gpu is not None
-    engines = build_engines(folder, manifest, target.gpu) if target.backend == "tensorrt" else None
-    kernels = manifest.kernels and dataclasses.replace(
-        manifest.kernels, compiled={}, chosen_on=None
-    )
-    if kernels and has_triton():
-        kernels = compile_kernels(kernels, target.gpu, folder)
-    if engines and manifest.opset < IN_PLACE_OPSET:
+    if target.backend == "tensorrt" and manifest.opset < IN_PLACE_OPSET:
         manifest = _with_copied_caches(manifest)
+    kernels, engines, parts = manifest.gpu_kernels, None, set()
+    if kernels and has_triton() and kernels.source_hash == source_hash():
+        kernels = write_cubins(kernels, target.gpu, folder)
+        parts = {part for split in kernels.graphs.values() for part in split.parts}
+    elif kernels:
+        kernels = dataclasses.replace(kernels, compiled={})
+    if target.backend == "tensorrt":
+        split = kernels.graphs if kernels and parts else {}
+        engines = build_engines(folder, with_subgraphs(manifest, split), target.gpu)
     return dataclasses.replace(
-        manifest, backend=target.backend, gpu=target.gpu, engines=engines, kernels=kernels
+        manifest,
+        backend=target.backend,
+        gpu=target.gpu,
+        engines=engines,
+        gpu_kernels=kernels,
+        kernel_parts=sorted(parts),
+        kernels_chosen_on=None,
     ).write(folder)
 
 
@@ -58,6 +68,8 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
     manifest = read_manifest(folder, check_built=False)
     if manifest.gpu is None:
         raise SettingError(f"{folder} is for the CPU. Run `export-engines --backend tensorrt`.")
+    if manifest.backend == "torch":
+        raise SettingError(f"{folder} is for PyTorch, and has no engines. Run `export-engines`.")
     target = Target("tensorrt", gpu or Device(0).architecture, manifest.precision)
     if target.opset < manifest.opset:
         raise SettingError(

@@ -1,5 +1,6 @@
 """Compiles and launches Triton kernels on PyTorch's tensors, and chooses their tile sizes."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,10 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
-from streamtse.kernels.triton.compiler import compile_kernel
+from streamtse.kernels.triton.compiler import capability, compile_kernel, kernel_function
 from streamtse.runtime.kernel_specs import KernelSource
 
 Argument = Tensor | int | None
+State = Mapping[str, Tensor]
 POINTERS = {
     torch.float16: "*fp16",
     torch.float32: "*fp32",
@@ -19,7 +21,7 @@ POINTERS = {
     torch.int64: "*i64",
 }
 SMALLEST_TILE = 16  # of a matrix product, on each axis
-FIRST_WITH_TENSOR_CORES, FIRST_WITH_OVERLAP = 80, 90
+FIRST_WITH_TENSOR_CORES = 80  # in Triton
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,22 @@ class Launcher:
 
     def __init__(self, gpu: str, tuning: Tuning | None = None) -> None:
         self.gpu, self.tuning = gpu, tuning or Tuning()
-        self.capability = int(gpu.removeprefix("sm"))
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self.has_tensor_cores = capability(gpu) >= FIRST_WITH_TENSOR_CORES
+        self._compiled: dict[str, Any] = {}
+
+    def stand_in(
+        self,
+        part: str,
+        run: Callable[..., Tensor],
+        state: State,
+        inputs: Sequence[Tensor | None],
+        shape: tuple[int, ...],
+    ) -> Tensor:
+        """Return `run(state, *inputs)`: a pass of a model's `part`, whose result has `shape`.
+
+        An export overrides this, to mark where its graph is to be split.
+        """
+        return run(state, *(x if x is None else x.contiguous() for x in inputs))
 
     def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return scratch memory on the device of `like`."""
@@ -77,7 +93,7 @@ class Launcher:
 
     def tile(self, rows: int, columns: int, depth: int, batches: int = 1) -> Tile:
         """Choose the tile for `batches` products of [rows, depth] and [depth, columns]."""
-        if self.capability < FIRST_WITH_TENSOR_CORES:  # the whole tile is then in registers
+        if not self.has_tensor_cores:  # the whole tile is then in registers
             return Tile(SMALLEST_TILE, 32, SMALLEST_TILE)
         return _tile(self.tuning, rows, columns, depth, batches)
 
@@ -92,38 +108,36 @@ class Launcher:
         **sizes: Any,
     ) -> None:
         """Launch `kernel`. Unless `early` is off, it may start before the last launch has ended."""
-        interpreted = not isinstance(kernel, triton.JITFunction)
-        overlaps = self.capability >= FIRST_WITH_OVERLAP and not interpreted
-        sizes["OVERLAP"] = self.tuning.overlap if overlaps else 0
-        if interpreted:
-            kernel[grid](*arguments, **sizes)
-            return
         source = KernelSource(
             function=f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
-            pointers=[_type_of(argument) for argument in arguments],
-            sizes=sizes,
+            types=[_type_of(argument) for argument in arguments],
+            sizes=sizes | {"OVERLAP": self.tuning.overlap},
             warps=warps,
             stages=stages or self.tuning.stages,
-            early=early and sizes["OVERLAP"] > 0,
+            early=early and self.tuning.overlap > 0,
         )
-        self.launch(kernel, source, (*grid, 1, 1)[:3], arguments)
+        self.launch(source, (*grid, 1, 1)[:3], arguments)
 
     def launch(
-        self,
-        kernel: Any,
-        source: KernelSource,
-        grid: tuple[int, ...],
-        arguments: tuple[Argument, ...],
+        self, source: KernelSource, grid: tuple[int, ...], arguments: tuple[Argument, ...]
     ) -> None:
         """Compile `source` if that has not been done yet, and enqueue it."""
         # The kernels are compiled for aligned and dense tensors, and would read others wrongly.
         tensors = (x for x in arguments if isinstance(x, Tensor))
         assert all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors), source
-        key = (*map(str, source.values()),)
+        kernel, key = kernel_function(source), str(source)
+        if not isinstance(kernel, triton.JITFunction):
+            interpret(source, grid, arguments)
+            return
         if key not in self._compiled:
             self._compiled[key] = compile_kernel(source, self.gpu)
         sizes = (source["sizes"][name] for name in kernel.arg_names[len(arguments) :])
         self._compiled[key][grid](*arguments, *sizes)
+
+
+def interpret(source: KernelSource, grid: tuple[int, ...], arguments: Sequence[Argument]) -> None:
+    """Run a launch on the CPU. TRITON_INTERPRET must have been set when Triton was imported."""
+    kernel_function(source)[grid](*arguments, **source["sizes"] | {"OVERLAP": 0})
 
 
 def _type_of(argument: Argument) -> str:

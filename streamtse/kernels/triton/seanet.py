@@ -38,11 +38,10 @@ class Signal(NamedTuple):
         return 0 if self.sums is None else self.sums.shape[1]
 
 
-class SeanetKernels(nn.Module):
-    """Stands in for a `SeanetDecoder`, from [slots, frames, dimension] to [slots, samples]."""
+class SeanetKernels:
+    """Plans the launches of a `SeanetDecoder`. It holds its own copy of the weights."""
 
     def __init__(self, decoder: SeanetDecoder, device: torch.device, launch: Launcher) -> None:
-        super().__init__()
         self._launch, self._device = launch, device
         first, recurrent, *stages, _, last = decoder.layers
         assert isinstance(recurrent, Recurrent)
@@ -80,8 +79,9 @@ class SeanetKernels(nn.Module):
         gates = Filter(self._placed(inputs[:, None], torch.float16), self._placed(sum(biases)))
         return gates, self._placed(recurrent, torch.float16)
 
-    def forward(self, latents: Tensor) -> Tensor:
-        x = other = self._convolve(self._first, Signal(latents.contiguous()), elu=False)
+    def decode(self, latents: Tensor) -> Tensor:
+        """Decode latents [slots, frames, dimension] to [slots, samples]."""
+        x = other = self._convolve(self._first, Signal(latents), elu=False)
         for gates, recurrent in self._lstm:
             inputs = self._convolve(gates, other, elu=False, dtype=torch.float32)
             other = Signal(self._recur(inputs.values, recurrent))

@@ -76,6 +76,7 @@ def embed(
         y = tl.zeros((1, WIDTH_SPAN), tl.float32)
         for book in tl.static_range(BOOKS):
             token = tl.load(tokens + (slot * FRAMES + tl.maximum(frame - 1, 0)) * BOOKS + book)
+            token = tl.minimum(token, SIZE - 1)  # an end token has no embedding
             y += tl.load(x + (book * SIZE + token) * WIDTH + column, columns, 0.0)
     y = activated(standardised(y, columns, WIDTH, EPS) * gains + shifts, ACTIVATION)
     tl.store(out + row * WIDTH + column, y * WIDTH**0.5, columns)
@@ -156,32 +157,40 @@ def depthwise(
 
 @triton.jit
 def sample(
+    scores: tensor,
     logits: tensor,
     uniform: tensor,
     top_k: tensor,
+    may_end: tensor,
     tokens: tensor,
     frames: tensor,
+    FIRST: constexpr,
     FRAMES: constexpr,
     BOOKS: constexpr,
     BOOKS_SPAN: constexpr,
     SIZE: constexpr,
-    SIZE_SPAN: constexpr,
+    CLASSES: constexpr,
+    CLASSES_SPAN: constexpr,
     MOST_SPAN: constexpr,
     OVERLAP: constexpr,
 ) -> None:
-    """Sample one slot's frame from `logits` [slots, BOOKS, SIZE], and advance `frames`, if given.
+    """Sample one slot's FIRST or next frame from `scores` [slots, BOOKS, CLASSES].
 
-    `uniform` and `tokens` are [slots, FRAMES, BOOKS]. It matches `model.layers.sampling.sample`,
-    except that of logits that are exactly equal, only the first can be drawn.
+    The first SIZE classes are copied to `logits`. The next is the end token, which is drawn only if
+    `may_end` is given and set. `uniform` and `tokens` are [slots, FRAMES, BOOKS], and `frames` is
+    advanced. It matches `model.layers.sampling.sample`, except that of logits that are exactly
+    equal, only the first can be drawn.
     """
     begin(OVERLAP)
     slot, book = tl.program_id(0), tl.arange(0, BOOKS_SPAN)
-    token, rank = tl.arange(0, SIZE_SPAN)[None, :], tl.arange(0, MOST_SPAN)[None, :]
-    books = book < BOOKS
+    token, rank = tl.arange(0, CLASSES_SPAN)[None, :], tl.arange(0, MOST_SPAN)[None, :]
+    books, row = book < BOOKS, slot * BOOKS + book[:, None]
     wait(OVERLAP)
-    addresses = logits + (slot * BOOKS + book[:, None]) * SIZE + token
-    x = tl.load(addresses, books[:, None] & (token < SIZE), MASKED)
-    frame, last = of_slot(frames, slot, 0), tl.maximum(of_slot(top_k, slot, 1) - 1, 0)
+    allowed = SIZE + of_slot(may_end, slot, 0)
+    x = tl.load(scores + row * CLASSES + token, books[:, None] & (token < allowed), MASKED)
+    tl.store(logits + row * SIZE + token, x, books[:, None] & (token < SIZE))
+    frame = tl.full((), 0, tl.int32) if FIRST else of_slot(frames, slot, 0)
+    last = tl.maximum(of_slot(top_k, slot, 1) - 1, 0)
     place = (slot * FRAMES + frame) * BOOKS + book
     random = tl.load(uniform + place, books, 0.0)
     largest = tl.max(x, 1)[:, None]
@@ -194,8 +203,7 @@ def sample(
     chosen = tl.minimum(tl.sum(passed.to(tl.int32), 1), last)
     drawn = tl.max(tl.where(rank == chosen[:, None], best, MASKED), 1)
     # NaN logits match nothing, and must still give a token that can be embedded.
-    index = tl.minimum(tl.min(tl.where(x == drawn[:, None], token, SIZE), 1), SIZE - 1)
+    index = tl.min(tl.where(x == drawn[:, None], token, allowed - 1), 1)
     tl.store(tokens + place, index.to(tl.int64), books)
-    if frames is not None:
-        tl.debug_barrier()  # every warp has read the frame
-        tl.store(frames + slot, (frame + 1).to(tl.int64))
+    tl.debug_barrier()  # every warp has read the frame
+    tl.store(frames + slot, (frame + 1).to(tl.int64))

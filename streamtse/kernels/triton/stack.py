@@ -1,6 +1,5 @@
 """Runs a `Stack` as Triton kernels: a pass over many positions, or a whole decode step."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +8,10 @@ from triton import cdiv
 
 from streamtse.kernels.triton import attention, linear, sequence
 from streamtse.kernels.triton.common import FIELDS
-from streamtse.kernels.triton.launcher import (
-    FIRST_WITH_TENSOR_CORES,
-    SMALLEST_TILE,
-    Launcher,
-    span,
-)
+from streamtse.kernels.triton.launcher import SMALLEST_TILE, Launcher, State, span
 from streamtse.model.cache.ring import Ring
-from streamtse.model.layers.stack import EVERY, Stack
+from streamtse.model.layers.stack import EVERY, LAST, Stack
 
-State = Mapping[str, Tensor]
 # Idle slots read no keys, so attention is split as if a batch had no more than these in use.
 BUSY_SLOTS = 4
 
@@ -49,6 +42,7 @@ class StackKernels:
         self._layers = stack.each_layer()
         self._width, self._heads = stack.config.width, stack.config.heads
         self._head = self._width // self._heads
+        self.output_width: int = unwrapped(stack.output).out_features
         self._tables, self._biases = [], []
         for layer, cached in zip(self._layers, ring.layers, strict=True):
             self._tables.append(cached.table.mT.contiguous())
@@ -64,41 +58,46 @@ class StackKernels:
         }
         self._table_sizes = {"DISTANCES": len(layout.distances), "ZERO": -layout.distances.start}
 
-    def set_vocabulary(self, entries: Tensor, rows: Tensor, most: int) -> None:
-        """Prepare to generate tokens.
+    def set_vocabulary(self, entries: Tensor, most: int) -> None:
+        """Prepare to generate the tokens that `entries` [books, size, inputs] embeds.
 
-        `entries` [books, size, inputs] embeds them, `rows` [books * size] picks their logits from
-        the stack's outputs, and `most` is the largest top-k.
+        `most` is the largest top-k.
         """
-        first, last = unwrapped(self._stack.input), unwrapped(self._stack.output)
+        first = unwrapped(self._stack.input)
         self._embedding = entries @ first.weight.float().T + first.bias.float() / len(entries)
-        self._token_layer = nn.ParameterDict({"weight": last.weight[rows], "bias": last.bias[rows]})
-        self._most = most
+        self.vocabulary, self._most = entries.shape[:2], most
 
     def outputs(self, x: Tensor, state: State, place: Place, keep: slice = EVERY) -> Tensor:
         """Map [slots, positions, inputs] to FP32 outputs [slots, kept, outputs] at `keep`."""
-        residual, layer = self._pass(x, state, place), unwrapped(self._stack.output)
-        kept = len(range(x.shape[1])[keep])
-        out = self._launch.empty(x, len(x), kept, layer.out_features)
-        return self._linear(residual, self._stack.output_norm, layer, out, keep=keep)
+        return self._output_layer(self._pass(x, state, place), keep)
 
-    def prefill(self, x: Tensor, state: State, place: Place, logits: Tensor) -> None:
-        """Read [slots, positions, inputs], and draw a frame from the last position's `logits`."""
-        self._draw(self._pass(x, state, place), state, logits)
+    def prefill(self, x: Tensor, state: State, place: Place, logits: Tensor) -> Tensor:
+        """Read [slots, positions, inputs], fill and return `logits`, and draw the first frame."""
+        return self._draw(self.outputs(x, state, place, LAST), state, logits, None, first=True)
 
-    def step(self, state: State, place: Place, logits: Tensor) -> None:
-        """Read the last frame of `tokens`, write `logits`, and draw the next frame."""
+    def step(
+        self, state: State, place: Place, logits: Tensor, may_end: Tensor | None = None
+    ) -> Tensor:
+        """Read the last frame of `tokens`, fill and return `logits`, and draw the next frame.
+
+        The end token can be drawn only where `may_end` [slots] is set.
+        """
         tokens = state["tokens"]
         residual, window = self._embed(self._embedding, tokens, len(tokens), 1, place)
         for index in range(len(self._layers)):
             self._attend_step(index, residual, state, window)
             self._after_attention(index, residual, state, window)
-        self._draw(residual, state, logits)
+        return self._draw(self._output_layer(residual, EVERY), state, logits, may_end, first=False)
+
+    def _output_layer(self, residual: Tensor, keep: slice) -> Tensor:
+        kept, layer = len(range(residual.shape[1])[keep]), unwrapped(self._stack.output)
+        out = self._launch.empty(residual, len(residual), kept, self.output_width)
+        return self._linear(residual, self._stack.output_norm, layer, out, keep=keep)
 
     def _pass(self, x: Tensor, state: State, place: Place) -> Tensor:
         slots, count, _ = x.shape
         projected = self._launch.empty(x, slots, count, self._width)
-        self._linear(x.contiguous(), None, unwrapped(self._stack.input), projected)
+        self._linear(x, None, unwrapped(self._stack.input), projected)
         residual, window = self._embed(projected, None, slots, count, place)
         for index in range(len(self._layers)):
             self._attend(index, residual, state, window, place.bidirectional)
@@ -194,7 +193,7 @@ class StackKernels:
             min(span(count, SMALLEST_TILE), self._launch.tuning.queries),
             self._launch.tuning.keys,
         )
-        if launch.capability < FIRST_WITH_TENSOR_CORES:
+        if not launch.has_tensor_cores:
             rows = keys = SMALLEST_TILE
         blocks = cdiv(count, rows) * self._heads * min(slots, BUSY_SLOTS)
         parts, tiles = self._split_keys(keys, cdiv(self._launch.tuning.attention_blocks, blocks))
@@ -306,19 +305,23 @@ class StackKernels:
         self._linear(residual, layer.feed_forward_norm, unwrapped(layer.expand), expanded, kind)
         self._linear(expanded, None, unwrapped(layer.contract), residual, add=True)
 
-    def _draw(self, residual: Tensor, state: State, logits: Tensor) -> None:
-        books, size, _ = self._embedding.shape
-        last = slice(-1, None)
-        self._linear(residual, self._stack.output_norm, self._token_layer, logits, keep=last)
+    def _draw(
+        self, scores: Tensor, state: State, logits: Tensor, may_end: Tensor | None, first: bool
+    ) -> Tensor:
+        books, size = self.vocabulary
         self._launch(
             sequence.sample,
-            (len(residual),),
-            *(logits, state["uniform"], state["top_k"], state["tokens"], state["frame"]),
+            (len(scores),),
+            *(scores, logits, state["uniform"], state["top_k"], may_end),
+            *(state["tokens"], state["frame"]),
+            FIRST=first,
             FRAMES=state["tokens"].shape[1],
             BOOKS=books,
             BOOKS_SPAN=span(books),
             SIZE=size,
-            SIZE_SPAN=span(size),
+            CLASSES=self.output_width // books,
+            CLASSES_SPAN=span(size if may_end is None else size + 1),
             MOST_SPAN=span(self._most),
             warps=self._launch.tuning.sample_warps,
         )
+        return logits

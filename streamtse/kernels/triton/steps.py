@@ -1,4 +1,8 @@
-"""Puts the Triton kernels in place of a model's stacks and codec, within its cached steps."""
+"""Puts the Triton kernels in place of a model's stacks and codec, within its cached steps.
+
+The kernels update KV caches, convolution histories and tokens in place, so the steps then return
+fewer updates.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -7,79 +11,125 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from streamtse.kernels.triton.launcher import Launcher
+from streamtse.chunking import CODEC_HOP
+from streamtse.kernels.triton.launcher import Launcher, State
 from streamtse.kernels.triton.seanet import SeanetKernels
-from streamtse.kernels.triton.stack import Place, StackKernels, State
+from streamtse.kernels.triton.stack import Place, StackKernels
 from streamtse.model.base import Model
 from streamtse.model.cache.ring import Ring, RingPass, Tensors
 from streamtse.model.layers.stack import EVERY, Stack
+from streamtse.model.segment_steps import SegmentSteps
 from streamtse.model.startse.network import SELM_PADDING
 from streamtse.model.startse.steps import StarSteps
 from streamtse.model.steps import Steps
 
 
 class KernelStack(nn.Module):
-    """A `Stack` whose cached passes run as kernels. Enrolment has no cache, and stays PyTorch's."""
+    """A `Stack` whose passes over a ring run as kernels. Others, such as enrolment, do not."""
 
-    def __init__(self, stack: Stack, kernels: StackKernels) -> None:
+    def __init__(self, name: str, stack: Stack, kernels: StackKernels, launch: Launcher) -> None:
         super().__init__()
-        self.stack, self.kernels = stack, kernels
+        self.name, self.stack, self.kernels, self.launch = name, stack, kernels, launch
 
     def forward(self, x: Tensor, memory: Any, keep: slice = EVERY) -> Tensor:
+        """Map [slots, positions, inputs] to FP32 outputs [slots, kept, outputs] at `keep`."""
         if not isinstance(memory, RingPass):
             return self.stack(x, memory, keep)
         window = memory.attention_window
-        assert isinstance(window.offset, int)
         assert isinstance(window.padding, int)
-        place = ring_place(memory.state, window.layout.prefix)._replace(
-            offset=window.offset, padding=window.padding, bidirectional=window.bidirectional
+        fixed = Place(padding=window.padding, bidirectional=window.bidirectional)
+        frame, prefix_length = (
+            value if isinstance(value, Tensor) else None
+            for value in (window.offset, window.prefix_length)
         )
-        return self.kernels.outputs(x, memory.state, place, keep)
+        if isinstance(window.offset, int):
+            fixed = fixed._replace(offset=window.offset)
+
+        def run(state: State, x: Tensor, chunk: Tensor, frame: Tensor, length: Tensor) -> Tensor:
+            place = fixed._replace(
+                chunk=chunk, frame=frame, prefix_length=length, active=state["active"]
+            )
+            return self.kernels.outputs(x, state, place, keep)
+
+        shape = x.shape[0], len(range(x.shape[1])[keep]), self.kernels.output_width
+        inputs: Any = x, window.chunk, frame, prefix_length
+        return self.launch.stand_in(self.name, run, memory.state, inputs, shape)
 
 
-def ring_place(state: State, prefix: int) -> Place:
-    """Return the start of the current chunk's block, in a ring that follows `prefix` positions."""
-    length = state["prefix_length"] if prefix else None
-    return Place(chunk=state["position"], prefix_length=length, active=state["active"])
+class KernelSeanet(nn.Module):
+    """A `SeanetDecoder` that runs as kernels."""
+
+    def __init__(self, name: str, kernels: SeanetKernels, launch: Launcher) -> None:
+        super().__init__()
+        self.name, self.kernels, self.launch = name, kernels, launch
+
+    def forward(self, latents: Tensor) -> Tensor:
+        """Decode latents [slots, frames, dimension] to [slots, samples]."""
+        shape = latents.shape[0], latents.shape[1] * CODEC_HOP
+        return self.launch.stand_in(
+            self.name, lambda _, x: self.kernels.decode(x), {}, [latents], shape
+        )
 
 
 @torch.no_grad()
 def use_kernels(steps: Steps, source: Model, parts: Collection[str], launch: Launcher) -> None:
-    """Make `steps`, which is `source` in mixed precision, run the named modules as kernels.
-
-    The kernels update the KV caches, convolution histories and tokens in place.
-    """
+    """Make `steps`, which are those of `source` in mixed precision, run these parts as kernels."""
     model = steps.model
-    rings = {ring.name: ring for ring in steps.children() if isinstance(ring, Ring)}
+    rings = {ring.name: ring for ring in steps.modules() if isinstance(ring, Ring)}
     for name in parts:
         module: Any = model.get_submodule(name)
         if not isinstance(module, Stack):
             decoder: Any = source.get_submodule(name)
-            model.set_submodule(name, SeanetKernels(decoder, model.device, launch))
+            seanet = SeanetKernels(decoder, model.device, launch)
+            model.set_submodule(name, KernelSeanet(name, seanet, launch))
             continue
         kernels = StackKernels(module, rings[name], launch)
-        model.set_submodule(name, KernelStack(module, kernels))
-        if isinstance(steps, StarSteps) and name == "selm":
-            classes = torch.arange(source.selm.output.out_features, device=model.device)
-            rows = model.token_logits(classes).flatten()
-            kernels.set_vocabulary(model.vocabularies()[name], rows, model.config.top_k)
-            vars(steps)["selm_prefill"] = partial(_selm_prefill, steps, kernels)
-            vars(steps)["selm_step"] = partial(_selm_step, steps, kernels)
+        model.set_submodule(name, stack := KernelStack(name, module, kernels, launch))
+        if isinstance(steps, SegmentSteps):
+            vars(steps)[f"{name}_step"] = partial(_segment_step, stack)
+        elif isinstance(steps, StarSteps) and name == "selm":
+            vars(steps)["selm_prefill"] = partial(_selm_prefill, steps, stack)
+            vars(steps)["selm_step"] = partial(_selm_step, steps, stack)
+        else:
+            continue
+        kernels.set_vocabulary(model.vocabularies()[name], model.config.top_k)
 
 
-def _selm_place(steps: StarSteps, state: State) -> Place:
-    return ring_place(state, steps.selm_ring.layout.prefix)._replace(padding=SELM_PADDING)
+def _selm_place(state: State) -> Place:
+    return Place(
+        chunk=state["position"],
+        prefix_length=state["prefix_length"],
+        active=state["active"],
+        padding=SELM_PADDING,
+    )
 
 
-def _selm_prefill(steps: StarSteps, kernels: StackKernels, state: State) -> Tensors:
+def _selm_prefill(steps: StarSteps, selm: KernelStack, state: State) -> Tensors:
+    def run(state: State, prompt: Tensor) -> Tensor:
+        return selm.kernels.prefill(prompt, state, _selm_place(state), state["logits"])
+
     prompt = steps.model.selm_prompt(state["last_tokens"], state["context"])
-    state["frame"].zero_()
-    kernels.prefill(prompt, state, _selm_place(steps, state), state["logits"])
-    return {}
+    return {"logits": _logits(selm, run, state, prompt)}
 
 
-def _selm_step(steps: StarSteps, kernels: StackKernels, state: State) -> Tensors:
-    place = _selm_place(steps, state)
-    place = place._replace(frame=state["frame"], offset=steps.chunking.mel_frames + 1)
-    kernels.step(state, place, state["logits"])
-    return {}
+def _selm_step(steps: StarSteps, selm: KernelStack, state: State) -> Tensors:
+    def run(state: State, frame: Tensor) -> Tensor:
+        place = _selm_place(state)._replace(frame=frame, offset=steps.chunking.mel_frames + 1)
+        return selm.kernels.step(state, place, state["logits"])
+
+    return {"logits": _logits(selm, run, state, state["frame"])}
+
+
+def _segment_step(stack: KernelStack, state: State) -> Tensors:
+    name = "logits" if stack.name == "selm" else f"{stack.name}_logits"
+
+    def run(state: State, frame: Tensor) -> Tensor:
+        place = Place(frame=frame, length=state["length"], offset=-1)
+        return stack.kernels.step(state, place, state[name], state.get("may_end"))
+
+    return {name: _logits(stack, run, state, state["frame"])}
+
+
+def _logits(stack: KernelStack, run: Any, state: State, x: Tensor) -> Tensor:
+    shape = x.shape[0], 1, *stack.kernels.vocabulary
+    return stack.launch.stand_in(stack.name, run, state, [x], shape)

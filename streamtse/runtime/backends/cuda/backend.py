@@ -1,47 +1,38 @@
-"""A bundle loaded on a GPU. Workspaces are slow to warm up, so finished ones are reused."""
+"""A bundle loaded on a GPU, with a runner for each of its graphs."""
 
 import dataclasses
-import threading
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable
 from pathlib import Path
 
 from streamtse.errors import BackendError
 from streamtse.runtime.backends.base import BackendBase, Workspace
 from streamtse.runtime.backends.cuda import ENTRY
 from streamtse.runtime.backends.cuda.device import Device, Resources
-from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.backends.cuda.kernel_runner import Kernels, SplitRunner, with_subgraphs
 from streamtse.runtime.backends.cuda.onnx_runner import load_sessions
 from streamtse.runtime.backends.cuda.tensorrt_runner import load_engines
-from streamtse.runtime.backends.cuda.workspace import DeviceWorkspace
+from streamtse.runtime.backends.cuda.workspace import DeviceWorkspace, Runner
+from streamtse.runtime.backends.pool import WorkspacePool
 from streamtse.runtime.manifest import Manifest
-
-MAX_IDLE_WORKSPACES = 4
 
 
 class CudaBackend(BackendBase):
     """A runner for each of a bundle's graphs on one GPU, and a pool of idle workspaces."""
 
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
-        self.manifest, self.card = manifest, device
-        self._lock = threading.Lock()
-        self._idle: dict[frozenset[str], deque[DeviceWorkspace]] = defaultdict(deque)
+        self.manifest, self.card, self._pool = manifest, device, WorkspacePool()
         shared = Resources(device)
         self._open = [shared]
         # Not at exit, when the driver may have gone first.
         weakref.finalize(self, _close_all, self._open).atexit = False
         with shared.current():
-            load = load_engines if manifest.backend == "tensorrt" else load_sessions
-            library, self._runners = load(folder, manifest, shared)
-            if manifest.kernels and manifest.kernels.chosen_on == device.name:
-                self._runners[manifest.kernels.graph] = KernelRunner(
-                    folder, manifest.kernels, shared
-                )
-                library += " with decode kernels"
+            library, self._runners = _load_runners(folder, manifest, shared)
         shared.keep_values(self._runners)
-        for graphs in map(frozenset, (manifest.programs["enroll"], manifest.stream_graphs)):
-            self._idle[graphs].append(workspace := self._create(graphs))
+        for graphs in (manifest.programs["enroll"], manifest.stream_graphs):
+            self._pool.add(graphs, workspace := self._create(graphs))
+        with shared.current():
+            for runner in self._runners.values():
+                runner.warmed_up()
         # An engine may refuse to be captured, and ONNX Runtime always does.
         self.capabilities = dataclasses.replace(
             ENTRY.capabilities, graph_capture=workspace.captured
@@ -52,18 +43,13 @@ class CudaBackend(BackendBase):
         self.description = f"{library} on {device.name}, {replay}"
 
     def workspace(self, graphs: list[str]) -> Workspace:
-        Device.check_process()  # before the lock, which a thread of the parent may have held
-        with self._lock:
-            idle = self._idle[frozenset(graphs)]
-            while len(idle) > MAX_IDLE_WORKSPACES:
-                self._close(idle.popleft().resources)
-            workspace = idle.pop() if idle else self._create(frozenset(graphs))
-        workspace.reset()
-        return _Lease(self, workspace, idle.append)
+        """Return the buffers that these graphs read and write."""
+        Device.check_process()  # before the pool's lock, which a thread of the parent may have held
+        return self._pool.lend(self, graphs, self._create, lambda x: self._close(x.resources))
 
-    def _create(self, graphs: frozenset[str]) -> DeviceWorkspace:
+    def _create(self, graphs: list[str]) -> DeviceWorkspace:
         self._open.append(resources := Resources(self.card))
-        runners = {name: runner for name, runner in self._runners.items() if name in graphs}
+        runners = {name: self._runners[name] for name in self.manifest.graphs if name in graphs}
         try:
             return DeviceWorkspace(resources, self.manifest, runners)
         except BackendError:
@@ -75,19 +61,22 @@ class CudaBackend(BackendBase):
         resources.close()
 
 
-class _Lease:
-    """Hands its workspace back when dropped. That makes no CUDA call, so it is safe anywhere."""
-
-    def __init__(
-        self,
-        backend: CudaBackend,
-        workspace: DeviceWorkspace,
-        give_back: Callable[[DeviceWorkspace], None],
-    ) -> None:
-        self._backend = backend  # a stream may outlive its extractor
-        self.resize, self.clear = workspace.resize, workspace.clear
-        self.write, self.run, self.read = workspace.write, workspace.run, workspace.read
-        weakref.finalize(self, give_back, workspace)
+def _load_runners(
+    folder: Path, manifest: Manifest, shared: Resources
+) -> tuple[str, dict[str, Runner]]:
+    """Load each graph in one form only: whole, or split where kernels were chosen for its parts."""
+    load = load_engines if manifest.backend == "tensorrt" else load_sessions
+    kernels, parts = manifest.gpu_kernels, manifest.kernel_parts
+    if not (kernels and parts and manifest.kernels_chosen_on == shared.device.name):
+        return load(folder, manifest, shared)
+    split = {name: x for name, x in kernels.graphs.items() if set(x.parts) <= set(parts)}
+    manifest = with_subgraphs(manifest, split)
+    whole = {name: spec for name, spec in manifest.graphs.items() if name not in split}
+    library, runners = load(folder, dataclasses.replace(manifest, graphs=whole), shared)
+    shared.keep_values(runners)
+    loaded = Kernels(folder, kernels, split, shared)
+    runners |= {name: SplitRunner(x, loaded, runners) for name, x in split.items()}
+    return f"{library}, with kernels for {', '.join(parts)},", runners
 
 
 def _close_all(opened: list[Resources]) -> None:

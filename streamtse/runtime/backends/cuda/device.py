@@ -124,10 +124,14 @@ class Resources:
         address = self._take("cuMemHostAlloc", "cuMemFreeHost", max(size, 1), 0)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
-    def function(self, cubin: bytes, name: str) -> Any:
-        """Load a cubin, and return its kernel `name`."""
+    def function(self, cubin: bytes, name: str, shared_bytes: int) -> Any:
+        """Load a cubin, and return its kernel `name`, which may take so much shared memory."""
         module = self._take("cuModuleLoadData", "cuModuleUnload", cubin)
-        return self.call("cuModuleGetFunction", module, name.encode())
+        function = self.call("cuModuleGetFunction", module, name.encode())
+        attributes = self.device.driver.CUfunction_attribute
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, shared_bytes)  # or it stops at 48 KB
+        return function
 
     def upload(self, address: int, values: Array) -> None:
         """Enqueue a copy of `values` to the device."""

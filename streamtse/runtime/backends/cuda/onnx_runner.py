@@ -49,7 +49,7 @@ def load_sessions(
     return f"ONNX Runtime {ort.__version__}", runners
 
 
-class SessionRunner:
+class SessionRunner(Runner):
     """Runs one graph as a session of ONNX Runtime's CUDA provider."""
 
     def __init__(self, session: Any, manifest: Manifest, graph: str) -> None:

@@ -39,7 +39,7 @@ def load_engines(
     return f"{built.library} {built.version}", runners
 
 
-class EngineRunner:
+class EngineRunner(Runner):
     """Runs one graph as a TensorRT engine."""
 
     def __init__(

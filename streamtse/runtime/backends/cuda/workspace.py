@@ -1,9 +1,10 @@
 """A workspace on the card. A chunk is one upload, one graph replay and one download."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,16 +20,21 @@ class Bound(NamedTuple):
 
     launch: Callable[[int], None]  # enqueues the graph on the given stream
     capturable: Callable[[], bool]  # asked after a first launch
-    updates_state: bool = False  # otherwise its `updates` are copied after it
+    # Whether it writes one of the graph's `updates`. If not, it updates that state in place.
+    writes: Callable[[str], bool] = lambda output: True
     # Is told the shapes of its tensors, whenever any that varies has changed.
     reshape: Callable[[dict[str, list[int]]], None] = lambda shapes: None
 
 
-class Runner(Protocol):
+class Runner(ABC):
     """One loaded graph."""
 
+    @abstractmethod
     def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
         """Bind the graph to buffers, given each one's address on the device."""
+
+    def warmed_up(self) -> None:  # noqa: B027 - most have nothing to save
+        """Note that the graph has run, and so save anything that would speed up the next load."""
 
 
 class DeviceWorkspace:
@@ -39,11 +45,7 @@ class DeviceWorkspace:
     ) -> None:
         """Allocate for the graphs in `runners`, then warm up and capture their programs."""
         self.resources, self._manifest, self._sizes = resources, manifest, manifest.sizes_at(0)
-        self._varying = {
-            graph
-            for graph in runners
-            if any(x.dynamic_axis for x in manifest.buffers([graph]).values())
-        }
+        self._varying = set(filter(manifest.varies, runners))
         self._reshaped: set[str] = set()
         buffers = manifest.buffers(list(runners))
         inputs = {name: buffers[name] for name in CHUNK_INPUTS if name in buffers}
@@ -157,8 +159,8 @@ class DeviceWorkspace:
                 self._bound[graph].reshape({k: spec.shape_at(self._sizes) for k, spec in tensors})
                 self._reshaped.add(graph)
             self._bound[graph].launch(stream)
-            if self._bound[graph].updates_state:
-                continue
-            for state, new, size in self._arena.copies(self._manifest.graphs[graph].updates):
+            updates, writes = self._manifest.graphs[graph].updates, self._bound[graph].writes
+            written = {output: state for output, state in updates.items() if writes(output)}
+            for state, new, size in self._arena.copies(written):
                 places = self._base + state, self._base + new
                 self.resources.call("cuMemcpyDtoDAsync", *places, size, stream)

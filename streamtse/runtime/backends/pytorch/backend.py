@@ -31,7 +31,6 @@ class TorchBackend(BackendBase):
     ) -> None:
         self.steps, self.device = steps, steps.model.device
         self.manifest = manifest = manifest or describe(steps)[0]
-        replays = replays and not manifest.sizes  # a CUDA graph needs fixed shapes
         workers = ENTRY.capabilities.workers if replays else 1
         self.capabilities = Capabilities(True, graph_capture=replays, workers=workers)
         self._graphs = {name: getattr(steps, name) for name in manifest.graphs}
@@ -46,6 +45,8 @@ class TorchBackend(BackendBase):
                 self.device
             )  # each workspace reads the weights on its own stream
         mode = "CUDA graph replay" if replays else "compiled" if compiled else "eager"
+        if replays and manifest.sizes:
+            mode += " of its steps"
         precision = manifest.precision.upper()
         self.description = f"PyTorch {torch.__version__} {mode}, {precision}, {where}"
         if kernel_parts:

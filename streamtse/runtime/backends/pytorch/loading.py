@@ -13,7 +13,9 @@ from streamtse.chunking import Chunking, Offline
 from streamtse.errors import BackendError
 from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.onnx.interface import describe
+from streamtse.kernels.triton.parts import kernel_parts
 from streamtse.model.base import Model
+from streamtse.model.cache.ring import CachedAttention
 from streamtse.model.checkpoints.files import load_checkpoint
 from streamtse.model.families import steps_for
 from streamtse.model.steps import Steps
@@ -46,11 +48,16 @@ def torch_device(card: Device | None) -> torch.device:
     return torch.device("cuda", card.index) if card else torch.device("cpu")
 
 
+class FixedRows(CachedAttention):
+    """KV caches that always have their largest size, so that a decode step can be captured."""
+
+    fixed_rows = True
+
+
 def mixed_steps(model: Model, chunking: Chunking | Offline, plan: Plan) -> Steps:
     """Return the steps of a copy of `model`, with each layer in the plan's precision."""
-    return steps_for(
-        narrowed_for_gpu(model, plan) if plan.formats else copy.deepcopy(model), chunking
-    )
+    model = narrowed_for_gpu(model, plan) if plan.formats else copy.deepcopy(model)
+    return steps_for(model, chunking, FixedRows)
 
 
 def manifest_for(model: Model, chunking: Chunking | Offline, plan: Plan, slots: int) -> Manifest:
@@ -62,6 +69,7 @@ def manifest_for(model: Model, chunking: Chunking | Offline, plan: Plan, slots: 
         precision="fp16" if plan.formats else "fp32",
         higher_precision_layers=plan.higher_precision_layers(),
         fixed_batch=True,
+        kernel_parts=kernel_parts(model, steps, plan.formats),
     )
 
 

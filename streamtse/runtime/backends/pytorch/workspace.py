@@ -84,7 +84,8 @@ class GraphWorkspace(TorchWorkspace):
     """Has a CUDA stream of its own, on which a chunk is one graph replay and one wait.
 
     Each program is captured for a few batch sizes, and a run takes the smallest that reaches its
-    last slot. The chunk's inputs and output cross within the graph, through pinned memory.
+    last slot. The chunk's inputs and output cross within the graph, through pinned memory. Graphs
+    with dynamic axes cannot be captured, and run eagerly.
     """
 
     def __init__(self, manifest: Manifest, graphs: Graphs, device: torch.device) -> None:
@@ -96,16 +97,18 @@ class GraphWorkspace(TorchWorkspace):
             self._pinned = {
                 name: torch.zeros(x.shape, dtype=x.dtype, pin_memory=True)
                 for name, x in self._tensors.items()
-                if name in (*CHUNK_INPUTS, CHUNK_OUTPUT)
+                if name in (*CHUNK_INPUTS, CHUNK_OUTPUT) and not manifest.sizes
             }
             self._staged = {name: x.numpy() for name, x in self._pinned.items()}
             slots = len(next(iter(self._tensors.values())))
             sizes = (BATCH_GROWTH**power for power in range(slots.bit_length()))
             self._batch_sizes = sorted({min(size, slots) for size in sizes} | {slots})
-            programs = {tuple(x) for x in manifest.programs.values() if set(x) <= set(graphs)}
+            self._fixed = {graph for graph in graphs if not manifest.varies(graph)}
+            programs = {tuple(x) for x in manifest.programs.values() if set(x) <= self._fixed}
             # The largest comes first, so that the others fit in the scratch memory that it took.
             for size in reversed(self._batch_sizes):
-                self._launch(list(graphs), size)  # Libraries' lazy set-up cannot be captured.
+                # Libraries' lazy set-up cannot be captured.
+                self._launch([graph for graph in graphs if graph in self._fixed], size)
                 for program in programs:
                     self._capture(program, size).replay()
         self.reset()
@@ -140,7 +143,7 @@ class GraphWorkspace(TorchWorkspace):
     def reset(self) -> None:
         """Set every slot of every buffer to zero, ready for reuse."""
         with self._on_stream():
-            torch._foreach_zero_([_as_bytes(x) for x in self._tensors.values()])
+            torch._foreach_zero_([_as_bytes(x) for x in self._storage.values()])
         self._stream.synchronize()
         for staged in self._staged.values():
             staged[...] = 0
@@ -148,7 +151,7 @@ class GraphWorkspace(TorchWorkspace):
     def clear(self, slot: int) -> None:
         with self._on_stream():
             if slot not in self._rows:
-                self._rows[slot] = [_as_bytes(x[slot]) for x in self._tensors.values()]
+                self._rows[slot] = [_as_bytes(x[slot]) for x in self._storage.values()]
             torch._foreach_zero_(self._rows[slot])
 
     def keep(self, name: str) -> Any:
@@ -167,9 +170,13 @@ class GraphWorkspace(TorchWorkspace):
                 self._tensors[name][corner(values.shape, slot)].copy_(source)
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
-        key = tuple(graphs), next(size for size in self._batch_sizes if size >= slots.stop)
+        size, program = next(x for x in self._batch_sizes if x >= slots.stop), tuple(graphs)
         with self._on_stream():
-            (self._replays.get(key) or self._capture(*key)).replay()
+            for part in [program] if (program, size) in self._replays else zip(graphs):
+                if part[0] in self._fixed:
+                    (self._replays.get((part, size)) or self._capture(part, size)).replay()
+                else:
+                    self._launch(part, size)
         self._stream.synchronize()
 
     def read(self, name: str, slot: int = 0) -> Array:

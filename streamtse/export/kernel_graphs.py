@@ -1,0 +1,207 @@
+"""Exports a second form of each graph that has a part which Triton's kernels can stand in for.
+
+As on the CPU, the graph is split at that part. What is left of it becomes small ONNX subgraphs, and
+the part itself a recorded list of launches, which the runtime replays with no torch and no Triton.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from streamtse.export.lowering.fused_operators import DOMAIN
+from streamtse.export.lowering.operators import onnx_node
+from streamtse.export.onnx.interface import NEXT
+from streamtse.export.onnx.partition import SaveGraph, split_at_kernels
+from streamtse.export.onnx.trace import trace
+from streamtse.kernels.triton.compiler import source_hash
+from streamtse.kernels.triton.launcher import Argument, Launcher, State
+from streamtse.kernels.triton.steps import use_kernels
+from streamtse.model.base import Model
+from streamtse.model.steps import Steps
+from streamtse.runtime.kernel_specs import (
+    GpuKernels,
+    KernelCall,
+    KernelLaunch,
+    KernelSource,
+    SplitGraph,
+    Subgraph,
+    weights_file,
+)
+from streamtse.runtime.manifest import Manifest
+from streamtse.runtime.tensor_spec import TensorSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    """A part's pass, as it was asked for while its graph was traced."""
+
+    part: str
+    run: Callable[..., Tensor]
+    inputs: list[Tensor | None]  # meta tensors
+
+
+class Recorder(Launcher):
+    """Launches nothing. It marks a part's place in a traced graph, and lists the launches."""
+
+    def __init__(self, gpu: str) -> None:
+        super().__init__(gpu)
+        self.stand_ins: list[StandIn] = []
+        self.launches: list[tuple[KernelSource, tuple[int, ...], tuple[Argument, ...]]] = []
+
+    def stand_in(
+        self,
+        part: str,
+        run: Callable[..., Tensor],
+        state: State,
+        inputs: Sequence[Tensor | None],
+        shape: tuple[int, ...],
+    ) -> Tensor:
+        if not torch.compiler.is_exporting():
+            examples = [x if x is None else x.to("meta").contiguous() for x in inputs]
+            self.stand_ins.append(StandIn(part, run, examples))
+        given = [x for x in inputs if x is not None]
+        return onnx_node(f"{DOMAIN}::layers", given, torch.float32, shape, stack=part)
+
+    def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def launch(
+        self, source: KernelSource, grid: tuple[int, ...], arguments: tuple[Argument, ...]
+    ) -> None:
+        self.launches.append((source, grid, arguments))
+
+
+@torch.no_grad()
+def write_kernel_graphs(
+    model: Model, steps: Steps, manifest: Manifest, save: SaveGraph, folder: Path
+) -> GpuKernels:
+    """Write the subgraphs and weights for the manifest's `kernel_parts`. This spoils `steps`."""
+    assert manifest.gpu is not None
+    writer = _Writer(manifest, save)
+    use_kernels(steps, model, manifest.kernel_parts, writer.recorder)
+    for graph in manifest.stream_graphs:
+        if not manifest.varies(graph):
+            writer.write(graph, getattr(steps, graph))
+    for part, weights in writer.weights.items():
+        np.savez(folder / weights_file(part), allow_pickle=False, **dict(weights.values()))
+    return writer.kernels
+
+
+def _spec(x: Tensor) -> TensorSpec:
+    return TensorSpec(list(x.shape), str(x.dtype).removeprefix("torch."))
+
+
+def _zeros(spec: TensorSpec) -> Tensor:
+    """NumPy's zeros take no memory until they are written, and a batch's caches are gigabytes."""
+    return torch.from_numpy(np.zeros(spec.shape, spec.dtype))
+
+
+def _storage(x: Tensor) -> int:
+    """Identify a tensor's memory. Its views, which all start where it does, have the same."""
+    assert x.is_contiguous() and not x.storage_offset()
+    return id(x.untyped_storage())
+
+
+class _Writer:
+    def __init__(self, manifest: Manifest, save: SaveGraph) -> None:
+        self._manifest, self._save = manifest, save
+        self.recorder = Recorder(str(manifest.gpu))
+        self.kernels = GpuKernels(source_hash(), {}, {})
+        self.weights: dict[str, dict[int, tuple[str, Any]]] = {}  # by part, and then by storage
+        self._state = {name: _zeros(spec).to("meta") for name, spec in manifest.tensors.items()}
+
+    def write(self, graph: str, step: Callable[[State], dict[str, Tensor]]) -> None:
+        """Split `graph`, if it has any part that kernels stand in for."""
+        manifest, spec = self._manifest, self._manifest.graphs[graph]
+        inputs = {name: manifest.tensors[name] for name in spec.inputs}
+        self.recorder.stand_ins.clear()
+        results = step({name: _zeros(x) for name, x in inputs.items()})
+        if not (stand_ins := list(self.recorder.stand_ins)):
+            return
+        outputs = [name + NEXT if name in inputs else name for name in results]
+        traced = trace(step, inputs, outputs, manifest.opset, {})
+        self._private_names(traced, graph)
+        split = SplitGraph([x.part for x in stand_ins], [], {})
+
+        def save(subgraph: ir.Model, name: str) -> None:
+            ends = subgraph.graph.inputs, subgraph.graph.outputs
+            for value in (value for values in ends for value in values):
+                if value.name not in manifest.tensors and value.name not in spec.in_place:
+                    assert value.name and value.shape is not None and value.dtype
+                    dtype = value.dtype.numpy().name
+                    split.scratch[value.name] = TensorSpec(list(value.shape.numpy()), dtype)
+            subgraphs[name] = Subgraph(name, *([str(x.name) for x in values] for values in ends))
+            self._save(subgraph, name)
+
+        subgraphs: dict[str, Subgraph] = {}
+        for call in split_at_kernels(traced, graph, (), save):
+            if isinstance(call, KernelCall):
+                split.calls.extend(self._launches(stand_ins.pop(0), call, split.scratch))
+            else:
+                split.calls.append(subgraphs[call.graph])
+        self.kernels.graphs[graph] = split
+
+    @staticmethod
+    def _private_names(traced: ir.Model, graph: str) -> None:
+        """Values that cross between subgraphs become buffers, so need names of their own."""
+        for node in traced.graph:
+            for value in node.outputs:
+                if not value.is_graph_output():
+                    value.name = f"{graph}.{value.name}"
+
+    def _launches(
+        self, stand_in: StandIn, call: KernelCall, scratch: dict[str, TensorSpec]
+    ) -> list[KernelLaunch]:
+        """Record a part's pass. Its scratch memory is added to `scratch`."""
+        self.recorder.launches.clear()
+        result = stand_in.run(self._state, *stand_in.inputs)
+        names = {_storage(x): name for name, x in self._state.items()}
+        given = (x for x in stand_in.inputs if x is not None)
+        names |= zip(map(_storage, given), call.inputs, strict=True)
+        names[_storage(result)] = call.output
+        if call.output not in self._state:
+            scratch[call.output] = _spec(result)
+        weights = self.weights.setdefault(stand_in.part, {})
+        last_use = {
+            _storage(x): index
+            for index, (_, _, arguments) in enumerate(self.recorder.launches)
+            for x in arguments
+            if isinstance(x, Tensor)
+        }
+        busy_until: dict[str, int] = {}
+
+        def name_of(x: Tensor | int, index: int) -> str | int:
+            if isinstance(x, int):
+                return x
+            if not x.is_meta:
+                name = f"{stand_in.part}.weight{len(weights)}"
+                return weights.setdefault(x.data_ptr(), (name, x.detach().numpy()))[0]
+            if (storage := _storage(x)) not in names:
+                free = (
+                    k for k, end in busy_until.items() if end < index and scratch[k] == _spec(x)
+                )
+                names[storage] = name = next(free, f"{call.output}.scratch{len(scratch)}")
+                scratch[name], busy_until[name] = _spec(x), last_use[storage]
+            return names[storage]
+
+        return [
+            KernelLaunch(
+                self._cubin(source),
+                list(grid),
+                [name_of(x, index) for x in arguments if x is not None],
+            )
+            for index, (source, grid, arguments) in enumerate(self.recorder.launches)
+        ]
+
+    def _cubin(self, source: KernelSource) -> str:
+        sources = self.kernels.sources
+        same = (cubin for cubin, known in sources.items() if known == source)
+        cubin = next(same, f"{source['function']}{len(sources)}.cubin")
+        sources[cubin] = source
+        return cubin
