@@ -24,11 +24,11 @@ def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
     if target.backend == "tensorrt" and manifest.opset < IN_PLACE_OPSET:
         manifest = _with_copied_caches(manifest)
     kernels, engines, parts = manifest.gpu_kernels, None, set()
-    if kernels and has_triton() and kernels.source_hash == source_hash():
+    kernels = kernels and dataclasses.replace(kernels, compiled={})
+    # Kernels are used only once they have been tried on the card, so only there are they compiled.
+    if kernels and device_for(target) and has_triton() and kernels.source_hash == source_hash():
         kernels = write_cubins(kernels, target.gpu, folder)
         parts = {part for split in kernels.graphs.values() for part in split.parts}
-    elif kernels:
-        kernels = dataclasses.replace(kernels, compiled={})
     if target.backend == "tensorrt":
         split = kernels.graphs if kernels and parts else {}
         engines = build_engines(folder, with_subgraphs(manifest, split), target.gpu)

@@ -100,6 +100,7 @@ def attend(
     RING: constexpr,
     DISTANCES: constexpr,
     ZERO: constexpr,
+    REACH: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
     OVERLAP: constexpr,
@@ -107,6 +108,7 @@ def attend(
     """Attend from QUERIES of a slot's `count` queries, in one head, over one part of the keys.
 
     Attention is causal, except that every query sees the pass's first `bidirectional` positions.
+    Unless REACH is 0, it sees only that many of the latest. With no `table`, positions add nothing.
     """
     begin(OVERLAP)
     part, first_query = tl.program_id(0) % parts, tl.program_id(0) // parts * QUERIES
@@ -114,10 +116,12 @@ def attend(
     index, column = tl.arange(0, QUERIES), tl.arange(0, HEAD_SPAN)[None, :]
     query, columns = first_query + index, column < HEAD
     in_range = (query[:, None] < count) & columns
-    content_bias = tl.load(biases + head * HEAD + column, columns, 0.0)
-    position_bias = tl.load(biases + (HEADS + head) * HEAD + column, columns, 0.0)
+    content_bias, position_bias = 0.0, 0.0
+    if table is not None:
+        content_bias = tl.load(biases + head * HEAD + column, columns, 0.0)
+        position_bias = tl.load(biases + (HEADS + head) * HEAD + column, columns, 0.0)
+        table += head * DISTANCES * HEAD
     cache = (slot.to(tl.int64) * HEADS + head) * (PREFIX + RING) * HEAD
-    table += head * DISTANCES * HEAD
     window += slot * FIELDS
     wait(OVERLAP)
     row = slot * count + query
@@ -140,13 +144,18 @@ def attend(
         cached = cache_row(position, rotation, PREFIX, RING)[:, None] * HEAD + column
         key = tl.load(keys + cache + cached, real[:, None] & columns, 0.0)
         value = tl.load(values + cache + cached, real[:, None] & columns, 0.0)
-        step = tl.arange(0, 2 * KEYS)[:, None]
-        distance = ZERO + start + first_query - first - (KEYS - 1) + step
-        needed = (distance >= 0) & (distance < DISTANCES) & (step < QUERIES + KEYS)
-        by_distance = tl.load(table + distance * HEAD + column, needed & columns, 0.0)
-        score = tl.gather(tl.dot(relative, tl.trans(by_distance)), skew, 1)
-        score += tl.dot(content, tl.trans(key))
+        if table is None:
+            score = tl.dot(content, tl.trans(key))
+        else:
+            step = tl.arange(0, 2 * KEYS)[:, None]
+            distance = ZERO + start + first_query - first - (KEYS - 1) + step
+            needed = (distance >= 0) & (distance < DISTANCES) & (step < QUERIES + KEYS)
+            by_distance = tl.load(table + distance * HEAD + column, needed & columns, 0.0)
+            score = tl.gather(tl.dot(relative, tl.trans(by_distance)), skew, 1)
+            score += tl.dot(content, tl.trans(key))
         visible = real[None, :] & (position[None, :] <= last_visible)
+        if REACH > 0:
+            visible &= position[None, :] > last_visible - REACH
         score = tl.where(visible, score, MASKED)
         new_best = tl.maximum(best, tl.max(score, 1))
         weight = tl.where(visible, tl.exp(score - new_best[:, None]), 0.0)

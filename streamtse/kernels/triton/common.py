@@ -65,11 +65,13 @@ def standardised(x: tensor, in_range: tensor, WIDTH: constexpr, EPS: constexpr) 
 
 @triton.jit
 def activated(x: tensor, ACTIVATION: constexpr) -> tensor:
-    """Apply "relu", "silu", "elu" or "none". A NaN stays a NaN."""
+    """Apply "relu", "silu", "gelu", "elu" or "none". A NaN stays a NaN."""
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     if ACTIVATION == "elu":
         x = tl.where(x < 0, tl.exp(tl.minimum(x, 0.0)) - 1, x)
     return x

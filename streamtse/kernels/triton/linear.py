@@ -1,8 +1,8 @@
 """Triton kernels for linear layers: one for a few rows, and one on tensor cores for many.
 
-Both read `weight` [OUTPUTS, INPUTS]. Given a `gain`, the input goes through a LayerNorm first. With
-ADD, the result is added to `out`, which is then the residual stream. Of the `count` positions of
-each slot in `x` [slots, count, INPUTS], they read `kept`, from `first` on.
+Both read `weight` [OUTPUTS, INPUTS]. Given a `gain`, the input goes through a LayerNorm first. Given
+a `scale`, the result is multiplied by it. With ADD, it is added to `out`, the residual stream. Of
+the `count` positions of each slot in `x` [slots, count, INPUTS], they read `kept`, from `first` on.
 """
 
 import triton
@@ -28,6 +28,7 @@ def project(
     shift: tensor,
     weight: tensor,
     bias: tensor,
+    scale: tensor,
     out: tensor,
     count: tensor,
     first: tensor,
@@ -54,13 +55,15 @@ def project(
     out += row * OUTPUTS
     wait(OVERLAP)
     vector = tl.load(x + index, inputs, 0.0).to(tl.float32)
-    y = y.to(tl.float32)
     if ADD:
-        y += tl.load(out + column, columns, 0.0)
+        old = tl.load(out + column, columns, 0.0)
     if gain is not None:
         vector = standardised(vector, inputs, INPUTS, EPS) * gains + shifts
-    y = activated(y + tl.sum(matrix.to(tl.float32) * vector, 1), ACTIVATION)
+    y = activated(y.to(tl.float32) + tl.sum(matrix.to(tl.float32) * vector, 1), ACTIVATION)
+    if scale is not None:
+        y *= tl.load(scale + column, columns, 0.0)
     if ADD:
+        y += old
         tl.debug_barrier()  # as in `store_output`
     tl.store(out + column, y, columns)
 
@@ -114,6 +117,7 @@ def multiply(
     shift: tensor,
     weight: tensor,
     bias: tensor,
+    scale: tensor,
     out: tensor,
     count: tensor,
     first: tensor,
@@ -142,4 +146,6 @@ def multiply(
     wait(OVERLAP)
     y = tile_product(starts, rows, gain, shift, weight, column, INPUTS, OUTPUTS, DEPTH, EPS)
     y = activated(y + biases.to(tl.float32), ACTIVATION)
+    if scale is not None:
+        y *= tl.load(scale + column[None, :], columns, 0.0)
     store_output(out + row * OUTPUTS + column[None, :], y, rows & columns, ADD)

@@ -14,6 +14,7 @@ from streamtse.kernels.triton.common import (
     START,
     activated,
     begin,
+    cache_row,
     standardised,
     wait,
 )
@@ -26,6 +27,27 @@ def of_slot(numbers: tensor, slot: tensor, DEFAULT: constexpr) -> tensor:
         return tl.full((), DEFAULT, tl.int32)
     else:  # noqa: RET505 - Triton compiles what follows a return
         return tl.load(numbers + slot).to(tl.int32)
+
+
+@triton.jit
+def write_window(
+    window: tensor,
+    chunk: tensor,
+    offset: tensor,
+    prefix_length: tensor,
+    is_active: tensor,
+    PREFIX: constexpr,
+    BLOCK: constexpr,
+    BLOCKS: constexpr,
+    PADDING: constexpr,
+) -> None:
+    """Write the window of `Layout.attention_mask`, for a pass from `offset` in its block."""
+    oldest = tl.maximum(chunk - (BLOCKS - 1), 0)
+    tl.store(window + START, PREFIX + (chunk - oldest) * BLOCK + offset)
+    tl.store(window + PREFIX_START, PREFIX - prefix_length)
+    tl.store(window + RING_START, PREFIX + tl.maximum(PADDING - oldest * BLOCK, 0))
+    tl.store(window + ROTATION, oldest % BLOCKS * BLOCK)
+    tl.store(window + ACTIVE, tl.minimum(is_active, 1))
 
 
 @triton.jit
@@ -59,8 +81,7 @@ def embed(
 
     `x` is the input layer's product, [slots, positions, WIDTH]. Given `tokens` [slots, FRAMES,
     BOOKS], it is instead that product for each token, [BOOKS, SIZE, WIDTH], and the input is the
-    previous frame. The pass starts in its block at `offset`, plus the slot's frame and length. The
-    window is that of `Layout.attention_mask`.
+    previous frame. The pass starts in its block at `offset`, plus the slot's frame and length.
     """
     begin(OVERLAP)
     slot, column = tl.program_id(1), tl.arange(0, WIDTH_SPAN)[None, :]
@@ -81,13 +102,72 @@ def embed(
     y = activated(standardised(y, columns, WIDTH, EPS) * gains + shifts, ACTIVATION)
     tl.store(out + row * WIDTH + column, y * WIDTH**0.5, columns)
     if tl.program_id(0) == 0:
-        oldest = tl.maximum(chunk - (BLOCKS - 1), 0)
         own = window + slot * FIELDS
-        tl.store(own + START, PREFIX + (chunk - oldest) * BLOCK + offset)
-        tl.store(own + PREFIX_START, PREFIX - prefix_length)
-        tl.store(own + RING_START, PREFIX + tl.maximum(PADDING - oldest * BLOCK, 0))
-        tl.store(own + ROTATION, oldest % BLOCKS * BLOCK)
-        tl.store(own + ACTIVE, (is_active > 0).to(tl.int32))
+        write_window(own, chunk, offset, prefix_length, is_active, PREFIX, BLOCK, BLOCKS, PADDING)
+
+
+@triton.jit
+def begin_rotary(
+    x: tensor,
+    out: tensor,
+    window: tensor,
+    chunks: tensor,
+    active: tensor,
+    WIDTH: constexpr,
+    WIDTH_SPAN: constexpr,
+    BLOCK: constexpr,
+    BLOCKS: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Copy one position of `x` [slots, BLOCK, WIDTH] to `out`, and write its slot's `window`."""
+    begin(OVERLAP)
+    slot, column = tl.program_id(1), tl.arange(0, WIDTH_SPAN)
+    place = (slot * BLOCK + tl.program_id(0)) * WIDTH + column
+    wait(OVERLAP)
+    tl.store(out + place, tl.load(x + place, column < WIDTH), column < WIDTH)
+    if tl.program_id(0) == 0:
+        chunk, is_active = of_slot(chunks, slot, 0), of_slot(active, slot, 1)
+        write_window(window + slot * FIELDS, chunk, 0, 0, is_active, 0, BLOCK, BLOCKS, 0)
+
+
+@triton.jit
+def rotate(
+    x: tensor,
+    rotation: tensor,
+    queries: tensor,
+    keys: tensor,
+    values: tensor,
+    window: tensor,
+    HEADS: constexpr,
+    HEAD: constexpr,
+    PREFIX: constexpr,
+    RING: constexpr,
+    WIDTH_SPAN: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Rotate one position's query and key, from `x` [slots, positions, 3 * width], and store them.
+
+    `rotation` is [slots, positions, HEAD]: cosines, and then sines.
+    """
+    begin(OVERLAP)
+    WIDTH: constexpr = HEADS * HEAD
+    HALF: constexpr = HEAD // 2
+    slot, column = tl.program_id(1), tl.arange(0, WIDTH_SPAN)
+    row, columns = slot * tl.num_programs(0) + tl.program_id(0), column < WIDTH
+    is_first = column % HEAD < HALF
+    own = x + row * 3 * WIDTH + column
+    partner = own + tl.where(is_first, HALF, -HALF)
+    wait(OVERLAP)
+    cosine = tl.load(rotation + row * HEAD + column % HALF)
+    sine = tl.load(rotation + row * HEAD + HALF + column % HALF) * tl.where(is_first, -1.0, 1.0)
+    position = tl.load(window + slot * FIELDS + START) + tl.program_id(0)
+    cached = cache_row(position, tl.load(window + slot * FIELDS + ROTATION), PREFIX, RING)
+    cached += (slot.to(tl.int64) * HEADS + column // HEAD) * (PREFIX + RING)
+    query = tl.load(own, columns) * cosine + tl.load(partner, columns) * sine
+    key = tl.load(own + WIDTH, columns) * cosine + tl.load(partner + WIDTH, columns) * sine
+    tl.store(queries + row * WIDTH + column, query, columns)
+    tl.store(keys + cached * HEAD + column % HEAD, key, columns)
+    tl.store(values + cached * HEAD + column % HEAD, tl.load(own + 2 * WIDTH, columns), columns)
 
 
 @triton.jit
