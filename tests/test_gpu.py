@@ -9,10 +9,9 @@ import pytest
 from support import LAURA, MIXTURE, ROOT, VOICE, relative_error, worst_errors
 
 from streamtse import Extractor
+from streamtse.export.availability import problem_with
 from streamtse.export.target import local_device
-from streamtse.export.tensorrt.engine_builder import can_build_for
-from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
-from streamtse.runtime.backends.pytorch.loading import torch_runs_on
+from streamtse.runtime.backends.pytorch.cards import torch_runs_on
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
@@ -23,15 +22,8 @@ needs_cuda_torch = pytest.mark.skipif(
 
 @pytest.fixture(params=["tensorrt", "onnx", "torch"])
 def on_card(request, bundle):
-    usable = {
-        "tensorrt": lambda: can_build_for(CARD.architecture),
-        "onnx": has_cuda_provider,
-        "torch": lambda: torch_runs_on(CARD),
-    }
-    if not usable[request.param]():
-        pytest.skip(
-            f"the GPU library of the {request.param} backend is absent, or is not for this card"
-        )
+    if problem := problem_with(request.param, CARD):
+        pytest.skip(problem)
 
     def make(precision="fp16", model="tiny-random", chunk=160, *more, context=0.5, **config):
         options = ("--context", context, "--backend", request.param, "--gpu", CARD.architecture)

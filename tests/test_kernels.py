@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from streamtse.kernels.triton.selm_step import write_selm_step
 from support import MIXTURE, REFERENCE, tiny_model
 
 from streamtse.chunking import Chunking
 from streamtse.export.parity.compare import compare
 from streamtse.kernels.triton.compiler import compile_kernels
-from streamtse.kernels.triton.selm_step import write_selm_step
 from streamtse.model.checkpoints.files import random_model
 from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig

@@ -11,7 +11,8 @@ from streamtse.model.base import Model
 from streamtse.model.families import steps_for
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.pytorch.backend import TorchBackend
-from streamtse.runtime.backends.pytorch.loading import backend_for, manifest_for, torch_device
+from streamtse.runtime.backends.pytorch.cards import torch_device
+from streamtse.runtime.backends.pytorch.loading import backend_for, manifest_for
 from streamtse.runtime.backends.registry import thread_count
 
 

@@ -13,6 +13,9 @@ import cpuinfo
 from tabulate import tabulate
 
 from streamtse.bench.timing import OFFLINE_MS, Method, Timing
+from streamtse.errors import BackendError
+from streamtse.export.availability import problem_with
+from streamtse.isolation import isolated
 from streamtse.runtime.backends.base import Backend
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.registry import load_backend
@@ -37,6 +40,7 @@ class Benchmark:
     runtime: Timing
     baselines: dict[str, Timing]
     roofline: "Roofline | None" = None
+    stream_gpu_mb: float | None = None  # the buffers of one stream, on a GPU
 
     def speedups(self) -> dict[str, float]:
         """Return how many times faster than each baseline the runtime is."""
@@ -85,6 +89,8 @@ class Benchmark:
             timed += ", paced at real time"
         if self.peak_memory_mb:
             notes.append(f"Peak host memory: {self.peak_memory_mb:.0f} MB")
+        if self.stream_gpu_mb:
+            notes.append(f"GPU memory for each stream: {self.stream_gpu_mb:.1f} MB")
         return "\n".join(
             [
                 f"Model: {self.model}, {self.precision}, {timed}",
@@ -106,10 +112,17 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
     """
     manifest = backend.manifest
     count = method.count(offline=not manifest.chunk_ms)
+    card = getattr(backend, "card", None)
+    if card and method.baseline and manifest.backend != "torch":
+        # Before the timing, which would be lost. In another process, to keep PyTorch out of this.
+        problem = isolated("checking PyTorch", _torch_problem, card.index)
+        if problem:
+            raise BackendError(
+                f"The baseline cannot run, so add --no-baseline or mend this. {problem}"
+            )
     runtime = method.time(backend)
     # Read before PyTorch is imported, so that PyTorch's memory is not counted.
     peak_mb = _peak_memory_mb()
-    card = getattr(backend, "card", None)
     baselines, roofline = {}, None
     if method.baseline:
         from streamtse.bench.baselines import time_baselines
@@ -133,7 +146,12 @@ def benchmark(backend: Backend, method: Method, model: str | None = None) -> Ben
         runtime,
         baselines,
         roofline,
+        manifest.stream_bytes / 1e6 if card else None,
     )
+
+
+def _torch_problem(index: int) -> str | None:
+    return problem_with("torch", Device(index))
 
 
 def _peak_memory_mb() -> float | None:

@@ -6,6 +6,7 @@ from streamtse import __version__
 from streamtse.cli.bench import bench_rtf
 from streamtse.cli.bench_width import bench_width
 from streamtse.cli.demo import demo
+from streamtse.cli.doctor import doctor
 from streamtse.cli.evaluate import evaluate
 from streamtse.cli.export import build_engines, export_engines
 from streamtse.cli.extract import extract
@@ -21,6 +22,7 @@ COMMANDS = [
     export_engines,
     build_engines,
     verify,
+    doctor,
     evaluate,
     train,
     bench_rtf,

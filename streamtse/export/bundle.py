@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.export.availability import REQUIREMENTS
 from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.lowering.fused_operators import write_weights
 from streamtse.export.lowering.lower import lower
@@ -28,6 +29,7 @@ from streamtse.model.checkpoints.files import NAMED_MODELS, load_model, weights_
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.model.families import ALL_PRESETS
 from streamtse.model.steps import Steps
+from streamtse.runtime.backends.cuda.tensorrt_library import RTX
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
 
@@ -50,8 +52,13 @@ def export_bundle(
     device = device_for(target)
     if device is None and target.backend != "torch":
         require_onnxruntime()
+    # What is missing is named before the slow part.
+    if device:
+        REQUIREMENTS[target.backend](device)
     if target.gpu and target.backend == "tensorrt":
-        choose_library(target.gpu, target.opset)  # name what is missing before the slow part
+        # TensorRT-RTX supports INT8 for weights only.
+        is_rtx = choose_library(target.gpu, target.opset) == RTX
+        target = dataclasses.replace(target, weight_only=is_rtx)
     if preset := ALL_PRESETS.get(model_name.removesuffix("-random")):
         preset.chunking(chunk_ms, context_seconds)  # refuse before the download, or the wait
     if model_name == "lauratse":

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from streamtse.errors import BackendError, SettingError
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.installs import VOLTA
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.backends.cuda.tensorrt_library import TENSORRT_MODULES
 from streamtse.runtime.manifest import check_max_streams
 
-VOLTA = "sm70"
 IN_PLACE_OPSET, OLD_OPSET = 24, 20
 # The most streams in a batch. A GPU computes a batch's empty slots too, so a large number of
 # streams is split into several batches.
@@ -26,6 +26,7 @@ class Target:
     gpu: str | None = None
     precision: str = "int8"
     max_streams: int | None = None
+    weight_only: bool = False  # whether a GPU's INT8 layers keep their inputs in FP16
 
     @property
     def slots(self) -> int:
@@ -68,20 +69,28 @@ def choose_target(
 ) -> Target:
     """Fill in the options that are None, and refuse combinations that cannot work.
 
-    The default is the local GPU, if there is one and a library for it is installed.
+    The default is the local GPU, with the best backend that can use it.
     """
+    from streamtse.export.availability import best_backend
+
     has_tensorrt = any(map(importlib.util.find_spec, TENSORRT_MODULES))
-    only_tensorrt = has_tensorrt and not importlib.util.find_spec("onnxruntime")
-    if gpu is None and (backend in ("tensorrt", "torch") or (backend is None and only_tensorrt)):
+    if gpu is not None:
+        gpu = None if gpu.lower() == "none" else parse_gpu(gpu)
+    elif backend is None and (card := local_device()):
+        backend = best_backend(card)
+        if backend == "torch" and precision == "int8":
+            backend = None
+        # If TensorRT is there but cannot use the card, its error says what to install.
+        gpu = card.architecture if backend or has_tensorrt else None
+    elif backend == "onnx":
+        gpu = card.architecture if has_cuda_provider() and (card := local_device()) else None
+    elif backend or (has_tensorrt and not importlib.util.find_spec("onnxruntime")):
         try:
             gpu = Device(0).architecture
         except BackendError as error:
             raise BackendError(f"{error} To build ahead of time, add --gpu sm89.") from error
-    elif gpu is None:
-        usable = (has_tensorrt and backend is None) or has_cuda_provider()
-        gpu = device.architecture if usable and (device := local_device()) else None
-    else:
-        gpu = None if gpu.lower() == "none" else parse_gpu(gpu)
+    if backend is None and gpu and (card := local_device()) and card.architecture == gpu:
+        backend = best_backend(card)
     backend = backend or (
         "tensorrt" if gpu and (has_tensorrt or not has_cuda_provider()) else "onnx"
     )

@@ -133,6 +133,11 @@ class Manifest:
         programs = (graphs for name, graphs in self.programs.items() if name != "enroll")
         return list(dict.fromkeys(graph for graphs in programs for graph in graphs))
 
+    @property
+    def stream_bytes(self) -> int:
+        """The size of one stream's buffers, which is mostly that of its KV caches."""
+        return sum(spec.nbytes for spec in self.buffers(self.stream_graphs).values()) // self.slots
+
     def sizes_at(self, bound: int) -> dict[str, int]:
         """Each size at its least (0), usual (1) or most (2)."""
         return {name: bounds[bound] for name, bounds in self.sizes.items()}

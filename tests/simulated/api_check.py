@@ -71,7 +71,7 @@ trt, build = Module(), EngineBuild("tensorrt", real.__version__, "sm89")
 assert _build(trt, logger(trt), Path("graph.onnx"), RANGES, build).kind is real.IHostMemory
 engine = trt.Runtime(logger(trt)).deserialize_cuda_engine(b"")
 resources = SimpleNamespace(keep=lambda item: item, allocate=lambda size: 256)
-bound = EngineRunner(trt, build, engine, "graph", ["name"]).bind({"name": 256}, resources)
+bound = EngineRunner(trt, engine, "graph", ["name"]).bind({"name": 256}, resources)
 bound.reshape({"name": [1, 2]})
 bound.launch(1)
 assert bound.capturable()

@@ -28,7 +28,8 @@ class WithDtype(nn.Module):
 class QuantisedLinear(nn.Module):
     """A linear layer with symmetric Q/DQ nodes, which TensorRT fuses into an INT8 product.
 
-    It maps [..., inputs] to [..., outputs] in FP16.
+    It maps [..., inputs] to [..., outputs] in FP16. With no `input_peak`, only the weights are
+    quantised.
     """
 
     matrix: Tensor
@@ -37,10 +38,11 @@ class QuantisedLinear(nn.Module):
     zero: Tensor
     bias: Tensor
 
-    def __init__(self, linear: nn.Linear, input_peak: float) -> None:
+    def __init__(self, linear: nn.Linear, input_peak: float | None) -> None:
         super().__init__()
         matrix, scale = quantise(linear.weight.T, 0, SYMMETRIC_LIMIT)
-        input_scale = input_peak / SYMMETRIC_LIMIT + SMALLEST_SCALE
+        self.weight_only = input_peak is None
+        input_scale = (input_peak or 0) / SYMMETRIC_LIMIT + SMALLEST_SCALE
         self.register_buffer("matrix", matrix.contiguous())
         self.register_buffer("scale", scale[0])
         self.register_buffer("input_scale", torch.tensor(input_scale))
@@ -48,6 +50,10 @@ class QuantisedLinear(nn.Module):
         self.register_buffer("bias", linear.bias.data)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight_only:
+            inputs = (self.matrix, self.scale.half())
+            matrix = onnx_node("DequantizeLinear", inputs, torch.float16, self.matrix.shape, axis=1)
+            return x.half() @ matrix + self.bias.half()
         quantisation = (self.input_scale, self.zero)
         x = onnx_node("QuantizeLinear", (x.float(), *quantisation), torch.int8, x.shape)
         x = onnx_node("DequantizeLinear", (x, *quantisation), torch.float32, x.shape)

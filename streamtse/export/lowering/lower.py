@@ -33,7 +33,7 @@ def lower(model: Model, chunking: Chunking | Offline, target: Target, plan: Plan
     if target.gpu:
         # An offline segment's length varies, so its LSTM cannot be unrolled.
         lstm = OnnxLstm if isinstance(chunking, Offline) else gpu.UnrolledLstm
-        model = narrowed_for_gpu(model, plan, lstm)
+        model = narrowed_for_gpu(model, plan, lstm, target.weight_only)
         attention = gpu.FusedAttention if target.opset >= IN_PLACE_OPSET else gpu.ScatteredAttention
     else:
         model = _lowered_for_cpu(model, plan)
@@ -44,10 +44,13 @@ def lower(model: Model, chunking: Chunking | Offline, target: Target, plan: Plan
     return steps_for(model, chunking, attention)
 
 
-def narrowed_for_gpu(model: Model, plan: Plan, lstm: type[nn.Module] = gpu.UnrolledLstm) -> Model:
+def narrowed_for_gpu(
+    model: Model, plan: Plan, lstm: type[nn.Module] = gpu.UnrolledLstm, weight_only: bool = False
+) -> Model:
     """Return a copy of the model in mixed precision, with `lstm` for each LSTM layer.
 
-    PyTorch can run it too, unless the plan has INT8 layers.
+    PyTorch can run it too, unless the plan has INT8 layers. With `weight_only`, the inputs of those
+    are not quantised.
     """
     model = copy.deepcopy(model).requires_grad_(False)
     for name, layer in quantisable_layers(model).items():
@@ -59,7 +62,8 @@ def narrowed_for_gpu(model: Model, plan: Plan, lstm: type[nn.Module] = gpu.Unrol
         if isinstance(layer, nn.LSTM):
             layer = LoweredLstm(layer, lstm)
         if precision == "int8" and isinstance(layer, nn.Linear):
-            model.set_submodule(name, gpu.QuantisedLinear(layer, plan.audits[name].input_peak))
+            peak = None if weight_only else plan.audits[name].input_peak
+            model.set_submodule(name, gpu.QuantisedLinear(layer, peak))
         else:
             model.set_submodule(name, gpu.WithDtype(layer, dtype))
     replace_modules(model, nn.LayerNorm, lambda norm: gpu.WithDtype(norm, torch.float32))

@@ -10,15 +10,22 @@ from tqdm import tqdm
 
 from streamtse.cache import writable_cache
 from streamtse.errors import BackendError
-from streamtse.export.target import IN_PLACE_OPSET, VOLTA, Target, local_device
+from streamtse.export.target import IN_PLACE_OPSET, local_device
 from streamtse.extras import install_command
 from streamtse.io.files import staged
 from streamtse.isolation import isolated
+from streamtse.runtime.backends.cuda.installs import (
+    RTX_ARCHITECTURES,
+    VOLTA,
+    extra_for,
+    install_for,
+)
 from streamtse.runtime.backends.cuda.tensorrt_library import RTX, STANDARD, import_tensorrt
 from streamtse.runtime.manifest import WEIGHTS, EngineBuild, Manifest
 
 MAX_CACHE_BYTES = 2e9
 FIRST_WITH_TENSOR_SCATTER = (10, 15)
+LAST_WITH_VOLTA = (10, 4)
 
 
 def choose_library(gpu: str, opset: int) -> str:
@@ -27,9 +34,14 @@ def choose_library(gpu: str, opset: int) -> str:
     Standard TensorRT builds only on the card itself. TensorRT-RTX needs no card.
     """
     device = local_device()
-    on_card = device is not None and device.architecture == gpu
-    if on_card and importlib.util.find_spec(STANDARD):
-        version = tuple(map(int, import_tensorrt(STANDARD).__version__.split(".")[:2]))
+    card = device if device and device.architecture == gpu else None
+    if card and importlib.util.find_spec(STANDARD):
+        version = tuple(map(int, import_tensorrt(STANDARD, card).__version__.split(".")[:2]))
+        if gpu == VOLTA and version > LAST_WITH_VOLTA:
+            raise BackendError(
+                f"TensorRT after 10.4 does not run on {card.name}. Uninstall it; then, with "
+                f"Python 3.12, run: {install_for(card)}"
+            )
         if opset < IN_PLACE_OPSET or version >= FIRST_WITH_TENSOR_SCATTER:
             return STANDARD
         if not importlib.util.find_spec(RTX):
@@ -44,20 +56,14 @@ def choose_library(gpu: str, opset: int) -> str:
             "`streamtse build-engines` there."
         )
     # TensorRT-RTX would build for an unsupported local card, and then refuse to load the result.
-    if not hasattr(import_tensorrt(RTX).ComputeCapability, gpu.upper()):
+    if gpu not in RTX_ARCHITECTURES:
+        cure = install_for(card) if card else install_command(extra_for(gpu))
         raise BackendError(
-            f"TensorRT-RTX does not run on {gpu} cards. Export on the card itself, after "
-            f"{install_command('tensorrt')}; or use the CPU, with --gpu none or --device cpu."
+            f"TensorRT-RTX does not run on {gpu} cards. Use --backend torch, or export on the card "
+            f"itself after: {cure}"
         )
+    import_tensorrt(RTX, card)
     return RTX
-
-
-def can_build_for(gpu: str) -> bool:
-    """Return whether this machine can build engines for the architecture `gpu`."""
-    try:
-        return bool(choose_library(gpu, Target(gpu=gpu, backend="tensorrt").opset))
-    except BackendError:
-        return False
 
 
 def build_engines(folder: Path, manifest: Manifest, gpu: str) -> EngineBuild:
@@ -160,9 +166,10 @@ def _build(
 
 
 def _trim(cache: Path) -> None:
-    """Drop the least recently used engines."""
+    """Drop the least recently used engines, and kernels that TensorRT-RTX compiled for them."""
     total = 0
-    for plan in sorted(cache.glob("*.plan"), key=lambda path: -path.stat().st_mtime):
+    files = [*cache.glob("*.plan"), *cache.glob("*.kernels")]
+    for plan in sorted(files, key=lambda path: -path.stat().st_mtime):
         total += plan.stat().st_size
         if total > MAX_CACHE_BYTES:
             plan.unlink(missing_ok=True)

@@ -14,6 +14,8 @@ from streamtse.model.startse.config import TOKENS_PER_FRAME
 from streamtse.model.startse.network import SELM_PADDING, StarTSE
 from streamtse.model.steps import State, Steps, at_frame
 
+LARGEST_LOGIT = 1e30
+
 
 class StarSteps(Steps):
     """Each method that takes a `state` is exported as the graph of its name."""
@@ -118,10 +120,11 @@ class StarSteps(Steps):
         latents = self.model.arlm(block, memory, self.model.codec.latent_positions(self.chunking))
         # Once the ring is full only the block matters, so the count stays small for ever.
         position, blocks = state["position"] + 1, self.chunking.blocks
-        # Zero, unless SELM has made a NaN, which its tokens would hide from the runtime.
-        alarm = state["logits"].mean((1, 2, 3))[:, None, None] * 0
+        # A NaN in SELM is passed on, as its tokens would hide it from the runtime. TensorRT may
+        # fold a product with zero, but not a comparison.
+        alarm = state["logits"].mean((1, 2, 3))[:, None, None]
         return {
-            "latents": latents + alarm,
+            "latents": torch.where(alarm.abs() < LARGEST_LOGIT, latents, alarm),
             **if_active(state, "last_tokens", state["tokens"][:, -1:]),
             **if_active(state, "position", torch.where(position < 2 * blocks, position, blocks)),
             **memory.updates,

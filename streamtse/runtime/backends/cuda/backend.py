@@ -11,6 +11,7 @@ from streamtse.runtime.backends.cuda.device import Device, Resources
 from streamtse.runtime.backends.cuda.kernel_runner import Kernels, SplitRunner, with_subgraphs
 from streamtse.runtime.backends.cuda.onnx_runner import load_sessions
 from streamtse.runtime.backends.cuda.tensorrt_runner import load_engines
+from streamtse.runtime.backends.cuda.voices import VoiceMemory
 from streamtse.runtime.backends.cuda.workspace import DeviceWorkspace, Runner
 from streamtse.runtime.backends.pool import WorkspacePool
 from streamtse.runtime.manifest import Manifest
@@ -22,7 +23,7 @@ class CudaBackend(BackendBase):
     def __init__(self, folder: Path, manifest: Manifest, device: Device) -> None:
         self.manifest, self.card, self._pool = manifest, device, WorkspacePool()
         shared = Resources(device)
-        self._open = [shared]
+        self._open, self._voices = [shared], VoiceMemory(shared)
         # Not at exit, when the driver may have gone first.
         weakref.finalize(self, _close_all, self._open).atexit = False
         with shared.current():
@@ -51,7 +52,7 @@ class CudaBackend(BackendBase):
         self._open.append(resources := Resources(self.card))
         runners = {name: self._runners[name] for name in self.manifest.graphs if name in graphs}
         try:
-            return DeviceWorkspace(resources, self.manifest, runners)
+            return DeviceWorkspace(resources, self.manifest, runners, self._voices)
         except BackendError:
             self._close(resources)
             raise

@@ -43,6 +43,9 @@ class Device:
         self.handle = self.call("cuDeviceGet", index)
         self.name: str = self.call("cuDeviceGetName", 256, self.handle).split(b"\0")[0].decode()
         self.architecture = f"sm{self._capability('MAJOR')}{self._capability('MINOR')}"
+        self.memory_bytes: int = self.call("cuDeviceTotalMem", self.handle)
+        major, rest = divmod(self.call("cuDriverGetVersion"), 1000)
+        self.cuda: tuple[int, int] = major, rest // 10  # the latest that the driver supports
 
     def _capability(self, part: str) -> int:
         name = f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"
@@ -140,6 +143,15 @@ class Resources:
     def download(self, values: Array, address: int) -> None:
         """Enqueue a copy from the device into `values`."""
         self.call("cuMemcpyDtoHAsync", values.ctypes.data, address, values.nbytes, self.stream)
+
+    def copy_rows(self, to: int, source: int, rows: int, size: int, pitch: int) -> None:
+        """Enqueue a copy, within the device, of dense rows of `size` bytes to rows of `pitch`."""
+        driver = self.device.driver
+        copy = driver.CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch = source, size, to, pitch
+        copy.WidthInBytes, copy.Height = size, rows
+        self.call("cuMemcpy2DAsync", copy, self.stream)
 
     def wait(self) -> None:
         """Wait until all enqueued work is done."""

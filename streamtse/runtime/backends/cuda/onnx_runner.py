@@ -8,7 +8,8 @@ import numpy as np
 
 from streamtse.errors import BackendError
 from streamtse.extras import install_command
-from streamtse.runtime.backends.cuda.device import Resources
+from streamtse.runtime.backends.cuda.device import Device, Resources
+from streamtse.runtime.backends.cuda.installs import VOLTA, require_driver
 from streamtse.runtime.backends.cuda.workspace import Bound, Runner
 from streamtse.runtime.manifest import Manifest
 
@@ -24,15 +25,24 @@ def has_cuda_provider() -> bool:
     return PROVIDER in onnxruntime.get_available_providers()
 
 
+def require_cuda_provider(card: Device) -> None:
+    """Raise an error that says what to install, unless onnxruntime-gpu suits this card's driver."""
+    if not has_cuda_provider():
+        extra = "v100" if card.architecture == VOLTA else "onnx-gpu"
+        raise BackendError(
+            f"This needs onnxruntime-gpu. Uninstall onnxruntime; then run: {install_command(extra)}"
+        )
+    import onnxruntime
+
+    if cuda := getattr(onnxruntime, "cuda_version", None):
+        require_driver(card, "onnxruntime-gpu", int(cuda.partition(".")[0]))
+
+
 def load_sessions(
     folder: Path, manifest: Manifest, shared: Resources
 ) -> tuple[str, dict[str, Runner]]:
     """Load a bundle's graphs. Return the library's description, and each graph's runner."""
-    if not has_cuda_provider():
-        raise BackendError(
-            "This bundle needs onnxruntime-gpu. Uninstall onnxruntime; then run: "
-            + install_command("onnx-gpu")
-        )
+    require_cuda_provider(shared.device)
     import onnxruntime as ort
 
     from streamtse.runtime.backends.onnx_cpu.session import open_session
@@ -41,10 +51,17 @@ def load_sessions(
     runners: dict[str, Runner] = {}
     for graph in manifest.graphs:
         options = ort.SessionOptions()
-        # Left to itself, it moves work to the CPU and only logs that.
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        # Left to itself, it moves work to the CPU and only logs that. But a graph with dynamic
+        # axes computes its shapes there on purpose.
+        if not manifest.varies(graph):
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         provider = (PROVIDER, {"device_id": shared.device.index, "use_tf32": 0})
         session = open_session(folder, graph, options, provider)
+        if session.get_providers()[0] != PROVIDER:
+            raise BackendError(
+                f"ONNX Runtime cannot load its CUDA libraries, and would run {graph} on the CPU. "
+                f"Run: {install_command('onnx-gpu')}"
+            )
         runners[graph] = SessionRunner(session, manifest, graph)
     return f"ONNX Runtime {ort.__version__}", runners
 

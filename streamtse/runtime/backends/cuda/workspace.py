@@ -1,5 +1,6 @@
 """A workspace on the card. A chunk is one upload, one graph replay and one download."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import CHUNK_INPUTS, CHUNK_OUTPUT, Array, corner
 from streamtse.runtime.backends.cuda.device import Resources
+from streamtse.runtime.backends.cuda.voices import Kept, VoiceMemory
 from streamtse.runtime.manifest import Manifest
 
 
@@ -41,10 +43,15 @@ class DeviceWorkspace:
     """A `Workspace` whose buffers are in the GPU's memory."""
 
     def __init__(
-        self, resources: Resources, manifest: Manifest, runners: Mapping[str, Runner]
+        self,
+        resources: Resources,
+        manifest: Manifest,
+        runners: Mapping[str, Runner],
+        voices: VoiceMemory,
     ) -> None:
         """Allocate for the graphs in `runners`, then warm up and capture their programs."""
         self.resources, self._manifest, self._sizes = resources, manifest, manifest.sizes_at(0)
+        self._voices = voices
         self._varying = set(filter(manifest.varies, runners))
         self._reshaped: set[str] = set()
         buffers = manifest.buffers(list(runners))
@@ -117,15 +124,36 @@ class DeviceWorkspace:
             self._sizes |= sizes
             self._reshaped.clear()
 
-    def write(self, name: str, values: Array, slot: int = 0) -> None:
+    def keep(self, name: str) -> Kept:
+        """Return a copy of an output of enrolment that stays on the card, for `write`."""
+        resources, (source, size) = self.resources, self._place(name, 0)
+        with resources.current():
+            kept = self._voices.take(self._manifest.tensors[name])
+            resources.call("cuMemcpyDtoDAsync", kept.address, source, size, resources.stream)
+            resources.wait()
+        return kept
+
+    def _write_kept(self, name: str, kept: Kept, slot: int) -> None:
+        """A voice's part fills its state, or is shorter on one axis, as a cache's prefix is."""
+        (to, size), shape = self._place(name, slot), self._manifest.tensors[name].shape
+        shorter = [axis for axis in range(1, len(shape)) if kept.spec.shape[axis] != shape[axis]]
+        (axis,) = shorter or [1]
+        rows = math.prod(shape[1:axis])
+        with self.resources.current():
+            self.resources.copy_rows(to, kept.address, rows, kept.spec.nbytes // rows, size // rows)
+
+    def write(self, name: str, values: Array | Kept, slot: int = 0) -> None:
+        if isinstance(values, Kept):
+            self._write_kept(name, values, slot)
+            return
         if name in CHUNK_INPUTS:
             self._staged[name][slot : slot + 1] = values
             return
         whole = self._zeros(name)
         whole[corner(values.shape)] = values
         with self.resources.current():
+            # The driver has taken its own copy of pageable memory by the time that this returns.
             self.resources.upload(self._place(name, slot)[0], whole)
-            self.resources.wait()
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         resources = self.resources

@@ -10,7 +10,6 @@ import torch
 from streamtse.calibration.audit import quantisable_layers
 from streamtse.calibration.plan import Plan
 from streamtse.chunking import Chunking, Offline
-from streamtse.errors import BackendError
 from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.onnx.interface import describe
 from streamtse.kernels.triton.parts import kernel_parts
@@ -21,31 +20,11 @@ from streamtse.model.families import steps_for
 from streamtse.model.steps import Steps
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.pytorch.backend import TorchBackend
+from streamtse.runtime.backends.pytorch.cards import torch_device
 from streamtse.runtime.manifest import CHECKPOINT, Manifest
 
 if TYPE_CHECKING:
     from streamtse.kernels.triton.launcher import Launcher
-
-
-def torch_runs_on(card: Device) -> bool:
-    """Return whether PyTorch can compute on this GPU.
-
-    A CUDA build may detect a GPU that it has no kernels for, such as a V100.
-    """
-    try:
-        return bool(torch.ones(1, device=f"cuda:{card.index}").add(1))
-    except (AssertionError, RuntimeError):  # A CPU build raises AssertionError.
-        return False
-
-
-def torch_device(card: Device | None) -> torch.device:
-    """Return PyTorch's device for a GPU, or the CPU for None. Raise if it cannot use the GPU."""
-    if card and not torch_runs_on(card):
-        raise BackendError(
-            f"PyTorch {torch.__version__} cannot use {card.name}. `streamtse doctor` names a "
-            "build that can."
-        )
-    return torch.device("cuda", card.index) if card else torch.device("cpu")
 
 
 class FixedRows(CachedAttention):
