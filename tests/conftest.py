@@ -1,6 +1,9 @@
+import dataclasses
 import gc
 import hashlib
+import importlib.util
 import os
+import shutil
 import sys
 from functools import cache, partial
 
@@ -9,13 +12,16 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from onnxscript import TracedOnnxFunction
-from support import SMALL_SM89, export, weights_file
+from support import LAURA, SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
 from streamtse.cli.default_bundle import starter_or
 from streamtse.runtime.backends.cuda import backend as cuda_backend
-from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.backends.cuda.kernel_runner import Kernels
+from streamtse.runtime.manifest import read_manifest
 
+# Triton is for Linux only.
+collect_ignore = [] if importlib.util.find_spec("triton") else ["test_kernels.py"]
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 # Two workers run side by side, and tiny models gain nothing from threads.
@@ -82,14 +88,14 @@ def starter_bundle(starter, shared_folder):
 def simulated(monkeypatch):
     """A simulated sm89 card with TensorRT-RTX. The test must leave nothing allocated on it."""
     real = pytest.importorskip("tensorrt_rtx")
-    from simulated.driver import Driver
+    from simulated.driver import Driver, placeholder_cubins
     from simulated.libraries import TensorRT
 
     driver = Driver()
     driver.tensorrt = TensorRT(driver, real)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", driver.tensorrt)
-    load_engines, load_kernels = cuda_backend.load_engines, KernelRunner.__init__
+    load_engines, load_kernels = cuda_backend.load_engines, Kernels.__init__
 
     # A plan or a cubin is opaque, so the simulator is told what each was made from.
     def engines(folder, *arguments):
@@ -97,13 +103,18 @@ def simulated(monkeypatch):
             driver.tensorrt.graphs[plan.read_bytes()] = plan.with_suffix(".onnx")
         return load_engines(folder, *arguments)
 
-    def kernels(runner, folder, step, shared):
-        for cubin, source in step.sources.items():
+    def kernels(loaded, folder, specs, *arguments):
+        for cubin, source in specs.sources.items():
             driver.kernel_sources[(folder / cubin).read_bytes()] = source
-        load_kernels(runner, folder, step, shared)
+        load_kernels(loaded, folder, specs, *arguments)
 
     monkeypatch.setattr(cuda_backend, "load_engines", engines)
-    monkeypatch.setattr(KernelRunner, "__init__", kernels)
+    monkeypatch.setattr(Kernels, "__init__", kernels)
+    # A subprocess would not see this card. test_kernels.py compiles real cubins.
+    for module in ("export.kernel_choice", "bench.rtf"):
+        monkeypatch.setattr(f"streamtse.{module}.isolated", lambda _, call, *given: call(*given))
+    monkeypatch.setattr("streamtse.export.tensorrt.gpu_build.write_cubins", placeholder_cubins)
+    monkeypatch.setattr("streamtse.runtime.backends.pytorch.cards.torch_runs_on", lambda _: False)
     yield driver
     gc.collect()
     assert (driver.live, driver.retained, driver.contexts) == ({}, 0, [])
@@ -122,7 +133,7 @@ def simulated_onnx_gpu(simulated, monkeypatch):
 
 @pytest.fixture(scope="session")
 def engines(bundle):
-    """A tiny bundle with real TensorRT engines and cubins for sm89."""
+    """A tiny bundle with real TensorRT engines for sm89."""
     pytest.importorskip("tensorrt_rtx")
     return bundle("tiny-random", 160, "fp16", *SMALL_SM89)
 
@@ -132,6 +143,16 @@ def volta(bundle):
     """Opset-20 graphs, as both the V100 and ONNX Runtime's CUDA provider use."""
     options = ("--context", 0.32, "--backend", "onnx", "--gpu", "sm70")
     return bundle("tiny-random", 160, "fp16", *options, codec="envelope")
+
+
+@pytest.fixture
+def laura_for_gpu(bundle, tmp_path):
+    """Graphs with dynamic axes for ONNX Runtime's CUDA provider, from the export for TensorRT."""
+    pytest.importorskip("tensorrt_rtx")
+    built = bundle(None, None, "fp16", "--context", 2, "--gpu", "sm89", **LAURA)
+    folder = shutil.copytree(built, tmp_path / "lauratse")
+    dataclasses.replace(read_manifest(folder), backend="onnx", engines=None).write(folder)
+    return folder
 
 
 @pytest.fixture

@@ -10,17 +10,15 @@ from support import MIXTURE, tiny_model
 from streamtse import AudioError, BackendError
 from streamtse.calibration.plan import calibrate
 from streamtse.chunking import Chunking
-from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.parity.compare import compare
-from streamtse.model.families import steps_for
-from streamtse.runtime.backends.pytorch.backend import TorchBackend
+from streamtse.runtime.backends.pytorch.loading import backend_for, manifest_for
 
 CHUNKING = Chunking(160, 0.32)
 
 
 def fp16_passes(model, plan):
     """Check parity in PyTorch, where FP16 really overflows. ONNX Runtime's CPU would use FP32."""
-    backend = TorchBackend(steps_for(narrowed_for_gpu(model, plan), CHUNKING), "fp16")
+    backend = backend_for(model, manifest_for(model, CHUNKING, plan, 1), torch.device("cpu"))
     try:
         return compare(model, backend).passed
     except BackendError:  # the output was not finite

@@ -15,8 +15,8 @@ from support import MIXTURE, VOICE, assert_refused, bench, cli, export, worst_er
 from streamtse import BackendError, BundleError, Extractor, Voice
 from streamtse.export.target import Target, choose_target, local_device
 from streamtse.export.tensorrt import gpu_build
-from streamtse.runtime.backends.cuda.backend import MAX_IDLE_WORKSPACES
 from streamtse.runtime.backends.cuda.device import Device, Resources
+from streamtse.runtime.backends.pool import MAX_IDLE_WORKSPACES
 from streamtse.runtime.manifest import read_manifest
 
 CHUNK = 2560
@@ -115,6 +115,11 @@ def test_opset_20_graphs_bound_to_simulated_device_buffers_match_pytorch(volta, 
     assert max(worst_errors(volta, "cuda").values()) <= 1e-2
 
 
+def test_onnx_runtime_may_compute_dynamic_shapes_on_the_cpu(laura_for_gpu, simulated_onnx_gpu):
+    output = Extractor(laura_for_gpu).extract(SHORT, VOICE)
+    np.testing.assert_array_equal(output, Extractor(laura_for_gpu, "cpu", 1).extract(SHORT, VOICE))
+
+
 def test_onnx_runtime_may_not_fall_back_to_the_cpu(volta, simulated, monkeypatch):
     with pytest.raises(BackendError, match="needs onnxruntime-gpu"):
         Extractor(volta)
@@ -164,36 +169,44 @@ def test_a_cut_engine_is_refused_and_rebuilt_without_torch(copy):
     assert read_manifest(copy).files["arlm.plan"]["bytes"] == size
 
 
-@pytest.mark.parametrize(
-    ("kernel_ms", "faulty", "verdict"),
-    [(1, False, "kernels: used"), (3, False, "not used. A chunk"), (1, True, "disagree")],
-)
-def test_kernels_are_kept_only_if_right_and_faster(
-    copy, simulated, monkeypatch, kernel_ms, faulty, verdict
-):
-    manifest, said = read_manifest(copy), []
-    if faulty:
-        del manifest.kernels.launches[4]
-    timer = lambda backend: kernel_ms if "kernels" in backend.description else 2  # noqa: E731
-    monkeypatch.setattr(gpu_build, "chunk_ms", timer)
-    gpu_build.choose_kernels(copy, manifest, Extractor(copy).backend, Device(0), said.append)
-    assert verdict in said[0]
-    assert bool(read_manifest(copy).kernels.chosen_on) == (verdict == "kernels: used")
-    if verdict == "kernels: used":
-        assert "decode kernels" in Extractor(copy).backend.description
-        simulated.card = "Another sm89 card"
-        assert "decode kernels" not in Extractor(copy).backend.description
+def test_a_stream_joins_with_no_large_upload_and_one_wait(engines, simulated):
+    extractor = Extractor(engines)
+    extractor.extract(SHORT[:CHUNK], VOICE)
+    simulated.calls.clear()
+    with extractor.open(VOICE) as stream:
+        stream.push(SHORT[:CHUNK])
+    assert simulated.calls["cuStreamSynchronize"] == 1
+    assert simulated.calls["pageable bytes"] == 8  # top_k
+
+
+def test_a_dropped_voice_leaves_its_memory_to_the_next(engines, simulated):
+    extractor = Extractor(engines)
+    extractor.enroll(MIXTURE)
+    simulated.calls.clear()
+    voice = extractor.enroll(MIXTURE[::-1])
+    assert simulated.calls["cuMemAlloc"] == 0
+    expected = Extractor(engines, "cpu", 1).extract(SHORT, voice)
+    np.testing.assert_array_equal(extractor.extract(SHORT, voice), expected)
+
+
+def test_engines_are_compiled_once_for_each_driver(engines, simulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    counts = []
+    for simulated.version in (13_000, 13_000, 13_010, 13_010):
+        simulated.calls.clear()
+        graphs = len(Extractor(engines).backend.manifest.graphs)
+        counts.append(simulated.calls["engine compilation"])
+    assert counts == [graphs, 0, graphs, 0]
 
 
 def test_opset_20_engines_are_rebuilt_and_checked_on_the_card(
     volta, simulated, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(gpu_build, "TIMED_CHUNKS", 1)
+    monkeypatch.setattr(gpu_build, "has_triton", lambda: False)  # test_split_graphs.py has that
     copy = shutil.copytree(volta, tmp_path / "copy")
     result = cli("build-engines", copy)
     assert result.exit_code == 0, result.output
     assert result.stdout.count(" ok") == 7
-    assert "A chunk takes" in result.stdout
     assert not read_manifest(copy).graphs["selm_step"].in_place
 
 
@@ -201,19 +214,19 @@ def test_graphs_for_newer_cards_are_not_built_for_volta(copy):
     assert_refused(cli("build-engines", copy, "--gpu", "sm_70"), "graphs of its own")
 
 
-def test_with_a_card_a_bare_export_builds_checks_and_tunes_engines(
+def test_with_a_card_a_bare_export_builds_and_checks_engines(
     engines, simulated, tmp_path, monkeypatch
 ):
-    def already_traced(model, name, chunking, target, plan, folder):
-        assert target == Target("tensorrt", "sm89", "fp16")
+    def already_traced(model, chunking, target, plan, folder):
+        assert target == Target("tensorrt", "sm89", "fp16", weight_only=True)
         unbuilt = shutil.ignore_patterns("*.plan", "*.cubin", "expected.npz")
         shutil.copytree(engines, folder, ignore=unbuilt, dirs_exist_ok=True)
         return read_manifest(engines)
 
     monkeypatch.setattr("streamtse.export.bundle._write_graphs", already_traced)
-    monkeypatch.setattr(gpu_build, "TIMED_CHUNKS", 1)
+    monkeypatch.setattr(gpu_build, "has_triton", lambda: False)
     result = export("--model", "tiny-random", "--chunk", 160, "-o", tmp_path / "b")
-    for part in ("on Simulated GPU, CUDA graph replay", "whole chunks", "A chunk takes"):
+    for part in ("on Simulated GPU, CUDA graph replay", "whole chunks", "Kernels: none"):
         assert part in result.stdout
     assert Extractor(tmp_path / "b").extract(SHORT, VOICE).any()
 
@@ -223,9 +236,14 @@ def test_options_override_the_card(simulated):
     assert choose_target(None, "8.6", "int8") == Target("tensorrt", "sm86", "int8")
 
 
+def test_bench_refuses_a_baseline_that_cannot_run_before_it_times(engines, simulated):
+    assert_refused(bench("--bundle", engines, "--count", 1_000_000), "cannot use", "--no-baseline")
+
+
 def test_bench_names_the_card(engines, simulated, tmp_path):
     options = ["--count", 2, "--paced", "--no-baseline", "--json", tmp_path / "r.json"]
     assert bench("--bundle", engines, *options).exit_code == 0
     saved = json.loads((tmp_path / "r.json").read_text())
     assert saved["hardware"] == "Simulated GPU (sm89)"
+    assert saved["stream_gpu_mb"] == read_manifest(engines).stream_bytes / 1e6
     assert saved["runtime"]["backend"].endswith("on Simulated GPU, CUDA graph replay")

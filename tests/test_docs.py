@@ -128,12 +128,12 @@ def stand_ins(in_tmp_path, bundle, monkeypatch):
     saved = {"model": "tiny", "precision": "fp32", "chunk_ms": 560, "hardware": "A CPU"}
     Path("saved.json").write_text(json.dumps(saved | {"runtime": {"rtf": 0.1}, "speedups": {}}))
 
-    def tiny_bundle(folder, model, device, threads, chunk_ms=560, max_streams=None):
+    def tiny_bundle(folder, model, device, threads, chunk_ms=560, max_streams=None, backend=None):
         # One live bundle stands in for every chunk size, as each export takes many seconds.
         default = bundle() if chunk_ms else Path("stored/offline")
         return load_backend(folder or default, device, threads)
 
-    def already_traced(model, name, chunking, target, plan, folder):
+    def already_traced(model, chunking, target, plan, folder):
         shutil.copytree(traced, folder, dirs_exist_ok=True)
         return read_manifest(folder)
 

@@ -1,5 +1,6 @@
 """Real TensorRT builds for sm89, which need no GPU, and their FP16 graphs run on the CPU."""
 
+import dataclasses
 import math
 import os
 import re
@@ -65,11 +66,16 @@ def test_volta_graphs_keep_to_opset_20(volta):
         assert [(entry.domain, entry.version) for entry in imports] == [("", 20)]
 
 
-def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path):
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path, monkeypatch, weight_only):
+    monkeypatch.setattr(exporter, "has_triton", lambda: False)
     model, chunking = tiny_model(codec="envelope"), Chunking(160, 0.32)
     plan = calibrate(model, chunking, "int8", on_gpu=True)
-    target = Target("tensorrt", "sm89", "int8")
-    manifest = exporter._write_graphs(model, "tiny", chunking, target, plan, tmp_path)
+    target = Target("tensorrt", "sm89", "int8", weight_only=weight_only)
+    manifest = exporter._write_graphs(model, chunking, target, plan, tmp_path)
+    manifest = dataclasses.replace(manifest, precision="int8").write(tmp_path)
+    nodes = onnx.load(tmp_path / "selm_step.onnx", load_external_data=False).graph.node
+    assert any(node.op_type == "QuantizeLinear" for node in nodes) != weight_only
     build = build_engines(tmp_path, manifest, "sm89")
     assert share_of_weights(build_log(manifest, "selm_prefill", build), "Int8") > 0.3
     compare(model, load_backend(tmp_path, "cpu", 1)).require_pass()

@@ -8,7 +8,7 @@ from support import ROOT
 
 from streamtse import BundleError, Extractor
 from streamtse.kernels.cpu import FUSED_LAYOUT
-from streamtse.runtime.kernel_specs import KernelCall, KernelStep, SubgraphCall
+from streamtse.runtime.kernel_specs import GpuKernels, KernelCall, SubgraphCall
 from streamtse.runtime.manifest import read_manifest
 
 
@@ -34,9 +34,10 @@ def test_a_format_1_manifest_has_layout_1_and_survives_being_written_again(fused
 
 def test_a_gpu_kernels_constants_keep_their_types(fused):
     sizes = {"WIDTH": 16, "EPS": 0.0, "RELU": True}
-    source = {"function": "project", "pointers": ["*fp16"], "sizes": sizes, "warps": 4}
-    rewrite(fused, kernels=KernelStep("selm_step", {"a.cubin": source}, [], {}))
-    found = read_manifest(fused).kernels.sources["a.cubin"]["sizes"]
+    source = {"function": "linear.project", "types": ["*fp16"], "sizes": sizes}
+    source |= {"warps": 4, "stages": 1, "early": True}
+    rewrite(fused, gpu_kernels=GpuKernels("", {}, {"a.cubin": source}))
+    found = read_manifest(fused).gpu_kernels.sources["a.cubin"]["sizes"]
     assert list(map(type, found.values())) == [int, float, bool]
 
 

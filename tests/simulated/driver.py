@@ -5,6 +5,7 @@ missing wait or a missing clear gives a wrong result.
 """
 
 import ctypes
+import dataclasses
 import itertools
 import threading
 from collections import Counter
@@ -15,14 +16,15 @@ import torch
 from cuda.bindings import driver as real
 
 from streamtse.export.target import local_device
-from streamtse.kernels.triton import decode
+from streamtse.kernels.triton.launcher import POINTERS, interpret
 
 Status = real.CUresult
 NO_REAL_GPU = local_device() is None
 CONTEXT = 7
-CONTEXT_FREE = ("cuInit", "cuDevice", "cuCtxPush")
+CONTEXT_FREE = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush")
 REFUSED_IN_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuStreamSynchronize")
-POINTEES = {"*fp32": torch.float32, "*fp16": torch.float16, "*i64": torch.int64}
+POINTEES = {name: dtype for dtype, name in POINTERS.items()}
+DEFAULT_SHARED_BYTES, MOST_SHARED_BYTES = 48 * 1024, 99 * 1024
 
 
 class Refused(Exception):
@@ -34,17 +36,32 @@ def require(condition, status="INVALID_VALUE"):
         raise Refused(getattr(Status, f"CUDA_ERROR_{status}"))
 
 
-class Driver:
-    CUresult = Status
-    CUdevice_attribute = real.CUdevice_attribute
-    CUstreamCaptureMode = real.CUstreamCaptureMode
+def placeholder_cubins(kernels, gpu, folder):
+    """Stand in for `write_cubins`, which takes a minute. The driver interprets each kernel."""
+    compiled = {}
+    for cubin, source in kernels.sources.items():
+        name = source["function"].partition(".")[2]
+        (folder / cubin).write_bytes(f"\x7fELF {cubin} .text.{name}\0".encode())
+        parameters = sum(kind != "constexpr" for kind in source["types"]) + 2
+        early = source["early"] and gpu == "sm90"
+        compiled[cubin] = {
+            "name": name,
+            "parameters": parameters,
+            "shared_bytes": 60_000,
+            "early": early,
+        }
+    return dataclasses.replace(kernels, compiled=compiled)
 
+
+class Driver:
     def __init__(self):
         self.card, self.capability = "Simulated GPU", (8, 9)
+        self.version = 13_000
         self.free_bytes, self.retained = 1 << 30, 0
         self.calls = Counter()
         self.live = {}  # handle or address -> (kind, what it stands for)
         self.kernel_sources = {}  # cubin -> how it was compiled
+        self._shared_limits = {}
         self._capturing = {}
         self._handles = itertools.count(100)
         self._thread = threading.local()
@@ -54,6 +71,8 @@ class Driver:
         return vars(self._thread).setdefault("contexts", [])
 
     def __getattr__(self, name):
+        if name.startswith("CU"):  # types and constants
+            return getattr(real, name)
         if not name.startswith("cu"):
             raise AttributeError(name)
 
@@ -97,15 +116,17 @@ class Driver:
 
     def enqueue(self, stream, work):
         capture = self._capturing.get(threading.get_ident())
-        if stream == 0:  # where PyTorch on the CPU puts its work
-            work()
-        else:
-            (capture[1] if capture and capture[0] == stream else self.get("stream", stream)).append(
-                work
-            )
+        queue = capture[1] if capture and capture[0] == stream else self.get("stream", stream)
+        queue.append(work)
 
     def _Init(self, flags):
         pass
+
+    def _DriverGetVersion(self):
+        return self.version
+
+    def _DeviceTotalMem(self, device):
+        return 24 << 30
 
     def _DeviceGetCount(self):
         return 1
@@ -159,6 +180,7 @@ class Driver:
     def _MemcpyHtoDAsync(self, to, source, size, stream):
         if not self.holds("pinned", source, size):
             self.calls["pageable copy"] += 1
+            self.calls["pageable bytes"] += size
             source = ctypes.string_at(source, size)
         self._copy(to, source, size, stream, to)
 
@@ -168,6 +190,15 @@ class Driver:
 
     def _MemcpyDtoDAsync(self, to, source, size, stream):
         self._copy(to, source, size, stream, to, source)
+
+    def _Memcpy2DAsync(self, copy, stream):
+        on_device = real.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        require(copy.srcMemoryType == copy.dstMemoryType == on_device)
+        require(0 < copy.WidthInBytes <= min(copy.srcPitch, copy.dstPitch))
+        for row in range(copy.Height):
+            to = int(copy.dstDevice) + row * copy.dstPitch
+            source = int(copy.srcDevice) + row * copy.srcPitch
+            self._MemcpyDtoDAsync(to, source, copy.WidthInBytes, stream)
 
     def _MemsetD8Async(self, address, value, size, stream):
         require(self.holds("device", address, size))
@@ -214,17 +245,33 @@ class Driver:
         require(b".text." + name + b"\0" in self.get("module", module), "NOT_FOUND")
         return module
 
-    def _LaunchKernel(self, function, x, y, z, threads, one, another, shared, stream, table, extra):
+    def _FuncSetAttribute(self, function, attribute, value):
+        require(attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES"))
+        require(value <= MOST_SHARED_BYTES)
+        self._shared_limits[function] = value
+
+    def _LaunchKernelEx(self, config, function, table, extra):
         source = self.kernel_sources[self.get("module", function)]
-        require((z, threads, one, another, extra) == (1, 32 * source["warps"], 1, 1, 0))
-        count = len(source["pointers"])
-        places = (ctypes.c_uint64 * (count + 2)).from_address(table)
-        addresses = [ctypes.c_uint64.from_address(place).value for place in places]
-        require(addresses[count:] == [0, 0] and not any(at % 16 for at in addresses))
-        # The interpreter works on raw addresses, so a tensor of the first cell will do.
-        tensors = [
-            torch.frombuffer((ctypes.c_char * 8).from_address(address), dtype=POINTEES[kind])
-            for address, kind in zip(addresses, source["pointers"], strict=False)
+        threads = config.blockDimX, config.blockDimY, config.blockDimZ
+        grid = config.gridDimX, config.gridDimY, config.gridDimZ
+        require(threads == (32 * source["warps"], 1, 1) and not extra)
+        require(min(grid) > 0 and max(grid[1:]) < 2**16)
+        require(config.sharedMemBytes <= self._shared_limits.get(function, DEFAULT_SHARED_BYTES))
+        require(not config.numAttrs or self.capability >= (9, 0), "NOT_SUPPORTED")
+        count = sum(kind != "constexpr" for kind in source["types"])
+        cells = iter((ctypes.c_uint64 * (count + 2)).from_address(table))
+        arguments = [
+            None if kind == "constexpr" else self._argument(kind, next(cells))
+            for kind in source["types"]
         ]
-        kernel = getattr(decode, source["function"])
-        self.enqueue(stream, lambda: kernel[x, y](*tensors, **source["sizes"]))
+        require([ctypes.c_uint64.from_address(cell).value for cell in cells] == [0, 0])
+        self.enqueue(int(config.hStream), lambda: interpret(source, grid, arguments))
+
+    def _argument(self, kind, cell):
+        if kind == "i32":
+            return ctypes.c_int32.from_address(cell).value
+        address = ctypes.c_uint64.from_address(cell).value
+        require(address % 16 == 0 and self.holds("device", address, 1), "ILLEGAL_ADDRESS")
+        # The interpreter works on raw addresses, so a tensor of the first cell will do.
+        dtype = POINTEES[kind]
+        return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)

@@ -1,6 +1,7 @@
 """TensorRT's runtime and ONNX Runtime's CUDA provider, over the simulated driver."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -45,15 +46,46 @@ class Engine(OnTheCard):
         self.get_tensor_name = list(self.tensors).__getitem__
 
     def create_runtime_config(self):
-        return SimpleNamespace(
-            set_execution_context_allocation_strategy=lambda strategy: None,
-            create_runtime_cache=object,
-            set_runtime_cache=lambda cache: True,
-        )
+        return RuntimeConfig(self.library)
 
     def create_execution_context(self, config):
-        assert self.library.driver.contexts, "no CUDA context is current"
-        return Context(self, self.library.driver)
+        assert self.driver.contexts, "no CUDA context is current"
+        # Any other strategy swaps kernels in mid-run, so that two runs may differ.
+        assert config.dynamic_shapes_kernel_specialization_strategy.name == "NONE"
+        if not config.cache.kernels:
+            self.driver.calls["engine compilation"] += 1
+            config.cache.kernels = f"kernels for {self.driver.version}".encode()
+        return Context(self, self.driver)
+
+
+class RuntimeConfig:
+    def __init__(self, library):
+        strategies = library.DynamicShapesKernelSpecializationStrategy
+        self.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY
+        self.create_runtime_cache = partial(RuntimeCache, library.driver)
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        assert strategy.name == "USER_MANAGED"
+
+    def set_runtime_cache(self, cache):
+        self.cache = cache
+        return True
+
+
+class RuntimeCache:
+    """Holds what TensorRT-RTX has compiled, which suits one driver only."""
+
+    def __init__(self, driver):
+        self.driver, self.kernels = driver, b""
+
+    def serialize(self):
+        assert self.driver.contexts, "no CUDA context is current"
+        return self.kernels
+
+    def deserialize(self, blob):
+        if self.driver.contexts and blob == f"kernels for {self.driver.version}".encode():
+            self.kernels = blob
+        return bool(self.kernels)
 
 
 class Context(OnTheCard):
@@ -117,7 +149,9 @@ class TensorRT:
     def __init__(self, driver, real):
         self.driver, self.capture, self.graphs = driver, "works", {}  # plan -> its ONNX file
         self.__version__, self.__spec__, self.Logger = real.__version__, real.__spec__, real.Logger
-        self.ComputeCapability = real.ComputeCapability
+        self.DynamicShapesKernelSpecializationStrategy = (
+            real.DynamicShapesKernelSpecializationStrategy
+        )
         self.ExecutionContextAllocationStrategy = real.ExecutionContextAllocationStrategy
 
     def Runtime(self, logger):
@@ -131,6 +165,15 @@ class CudaSession:
     def __init__(self, driver, path, options, providers, enable_fallback):
         assert providers[0][0] == "CUDAExecutionProvider" and not enable_fallback
         self.driver, self.session = driver, cpu_session(path)
+        # The real library puts whatever reads a Shape on the CPU, and then rejects the session.
+        nodes = onnx.load(path, load_external_data=False).graph.node
+        with suppress(RuntimeError):  # the option is not set
+            forbidden = options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+            if forbidden and any(node.op_type == "Shape" for node in nodes):
+                raise ValueError("This session contains graph nodes that are assigned to the CPU")
+
+    def get_providers(self):
+        return ["CUDAExecutionProvider", "CPUExecutionProvider"]
 
     def io_binding(self):
         binding = self.session.io_binding()

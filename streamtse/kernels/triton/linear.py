@@ -1,8 +1,9 @@
 """Triton kernels for linear layers: one for a few rows, and one on tensor cores for many.
 
-Both read `weight` [OUTPUTS, INPUTS]. Given a `gain`, the input goes through a LayerNorm first. Given
-a `scale`, the result is multiplied by it. With ADD, it is added to `out`, the residual stream. Of
-the `count` positions of each slot in `x` [slots, count, INPUTS], they read `kept`, from `first` on.
+Both read `weight` [OUTPUTS, INPUTS]. Given a `gain`, the input goes through a LayerNorm first.
+Given a `scale`, the result is multiplied by it. With ADD, it is added to `out`, the residual
+stream. Of the `count` positions of each slot in `x` [slots, count, INPUTS], they read `kept`,
+from `first` on.
 """
 
 import triton

@@ -189,7 +189,7 @@ class GraphWorkspace(TorchWorkspace):
 def _own_stream(owner: object, device: torch.device) -> torch.cuda.Stream:
     """Lend `owner` a stream. PyTorch's own come from a pool of 32, and so may be shared.
 
-    They are reused, and never destroyed, because PyTorch holds memory for each one that it has seen.
+    They are reused, and never destroyed, because PyTorch holds memory for each that it has seen.
     """
     spare = _SPARE_STREAMS[device]
     try:
