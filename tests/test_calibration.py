@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import soundfile
+import torch
 from support import MIXTURE, tiny_model
 
 from streamtse import AudioError, BackendError

@@ -21,7 +21,9 @@ from streamtse.kernels.triton import sequence
 from streamtse.kernels.triton.compiler import write_cubins
 from streamtse.kernels.triton.launcher import Launcher, Tuning
 from streamtse.kernels.triton.seanet import SeanetKernels
+from streamtse.kernels.triton.small_operators import fuse_small_operators
 from streamtse.model.checkpoints.files import random_model
+from streamtse.model.families import steps_for
 from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig
 from streamtse.model.startse.config import PRESETS
@@ -133,6 +135,29 @@ def test_seanet_matches_pytorch(slots, frames):
 
 
 @interpreted
+@given(seed=st.integers(0, 999), history=st.booleans(), quietest_db=st.integers(-200, 0))
+def test_the_level_kernels_match_pytorch(seed, history, quietest_db):
+    ours, theirs = tiny_model(), tiny_model()
+    fuse_small_operators(steps_for(ours, Chunking(80, 0.16)), Launcher("sm90"))
+    generator = torch.Generator().manual_seed(seed)
+
+    def noise(hops):
+        gains = 10 ** (torch.rand(2, hops, 1, generator=generator) * quietest_db / 20)
+        return (gains * torch.randn(2, hops, 256, generator=generator)).flatten(1)
+
+    window, mixture, before = noise(5 + 5 * history), noise(6), torch.tensor([[0.0], [40.0]])
+    results = [
+        [
+            *model.features(model.features.spectrum(mixture), before),
+            *model.codec.level(window, mixture, before / 100),
+        ]
+        for model in (ours, theirs)
+    ]
+    for found, expected in zip(*results, strict=True):
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5 * expected.abs().max())
+
+
+@interpreted
 @given(st.integers(0, 999), st.integers(1, 5), st.integers(0, 3), st.booleans())
 def test_the_sampling_kernel_draws_what_pytorch_draws(seed, top_k, frame, may_end):
     generator = torch.Generator().manual_seed(seed)
@@ -177,8 +202,8 @@ def planned(model, gpu, slots=1):
 def test_full_size_kernels_are_few_and_compile_with_no_spills(paper, gpu, shared_kb, tmp_path):
     launches = planned(paper, gpu)
     counts = {graph: len(sources) for graph, sources in launches.items()}
-    expected = {"encoder": 39, "selm_prefill": 64, "selm_step": 43, "arlm": 39, "codec": 81}
-    assert counts == expected | {"codec_first": 53}
+    expected = {"encoder": 40, "selm_prefill": 64, "selm_step": 43, "arlm": 39, "codec": 82}
+    assert counts == expected | {"codec_first": 54}
     # One size of each kernel, as all of them would take minutes.
     sources = {f"{x['function']}.cubin": x for sources in launches.values() for x in sources}
     for cubin, facts in write_cubins(GpuKernels("", {}, sources), gpu, tmp_path).compiled.items():

@@ -12,7 +12,7 @@ from streamtse.isolation import isolated
 from streamtse.runtime.kernel_specs import CompiledKernel, GpuKernels, KernelSource
 
 FIRST_WITH_OVERLAP = 90
-DEVICE_MODULES = ("common", "linear", "attention", "sequence", "convolution")
+DEVICE_MODULES = ("common", "linear", "attention", "sequence", "convolution", "levels")
 
 
 def has_triton() -> bool:

@@ -58,7 +58,7 @@ class FunCodec(Codec):
         for chunk in range(chunks):
             span = slice(chunk * chunking.samples, (chunk + 1) * chunking.samples + CROSS_FADE)
             window = latents[:, max(chunk - history, 0) * frames : (chunk + 1) * frames]
-            faded, loudness = self._decode_chunk(window, mixture[:, span], loudness)
+            faded, loudness = self.level(self.decoder(window), mixture[:, span], loudness)
             samples[:, span] += faded
         return samples[:, CROSS_FADE:]
 
@@ -72,15 +72,16 @@ class FunCodec(Codec):
         if self.history == "one":
             updates["last_latents"] = latents
             latents = latents if first else torch.cat([state["last_latents"], latents], 1)
-        faded, updates["loudness"] = self._decode_chunk(latents, conditioning, state["loudness"])
+        faded, updates["loudness"] = self.level(
+            self.decoder(latents), conditioning, state["loudness"]
+        )
         return faded, updates
 
-    def _decode_chunk(
-        self, latents: Tensor, mixture: Tensor, last_loudness: Tensor
+    def level(
+        self, window: Tensor, mixture: Tensor, last_loudness: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Decode [history, chunk] latents to samples that fade in and out, and their RMS."""
+        """Turn decoded [history, chunk] samples into ones that fade in and out, and their RMS."""
         samples = mixture.shape[1] - CROSS_FADE
-        window = self.decoder(latents)
         window = window - window.mean(1, keepdim=True)
         if window.shape[1] > samples:
             chunk, again = window[:, -mixture.shape[1] :], window[:, -2 * samples : -samples]

@@ -59,6 +59,10 @@ class Network(Model):
         logits = selm_output.unflatten(-1, (TOKENS_PER_FRAME, -1))
         return logits if with_end else logits[..., :-1]
 
+    def absolute_positions(self, count: int, device: torch.device) -> Tensor:
+        """Return the encodings [count, dimension] of the first positions."""
+        return sinusoids(range(count), self.config.dimension, device)
+
     def arlm_block(self, context: Tensor, tokens: Tensor, longest: int | None = None) -> Tensor:
         """[context, tokens], each part with absolute positions from 0.
 
@@ -66,7 +70,7 @@ class Network(Model):
         """
         dimension, parts = self.config.dimension, []
         for x in (context, self.codebooks(tokens)):
-            positions = sinusoids(range(longest or x.shape[-2]), dimension, x.device)
+            positions = self.absolute_positions(longest or x.shape[-2], x.device)
             parts.append(x * math.sqrt(dimension) + positions[: x.shape[-2]])
         return torch.cat(parts, -2)
 

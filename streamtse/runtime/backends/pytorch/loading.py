@@ -62,9 +62,11 @@ def backend_for(
         plan.formats |= manifest.higher_precision_layers
     steps, parts = mixed_steps(model, manifest.cut, plan).to(device), []
     if launcher:
+        from streamtse.kernels.triton.small_operators import fuse_small_operators
         from streamtse.kernels.triton.steps import use_kernels
 
         use_kernels(steps, model, parts := manifest.kernel_parts, launcher)
+        fuse_small_operators(steps, launcher)
     return TorchBackend(steps, manifest, replays=device.type == "cuda", kernel_parts=parts)
 
 
