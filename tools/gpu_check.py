@@ -2,8 +2,8 @@
 
     python tools/gpu_check.py [FOLDER]
 
-streamtse need not be installed, but its dependencies, pytest, pytest-xdist and psutil must be. With
-no TensorRT it still runs the chunk loop, graph capture and kernels, through PyTorch.
+streamtse need not be installed, but its dependencies, pytest, pytest-xdist, psutil and Polygraphy
+must be. With no TensorRT it checks the best backend that can use the card.
 """
 
 import os
@@ -20,6 +20,12 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 CHECK_SECONDS, BENCHMARK_SECONDS = 360, 110
+# 40 dB is a relative error of 1e-2. Tokens are exempt, as two close logits may change places.
+COMPARISON = ["--compare", "snr", "--snr-threshold", "40", "tokens:-inf", "tokens.next:-inf"]
+MODULES = {
+    "pytest": ["-m", "pytest"],
+    "polygraphy": ["-c", "import sys, polygraphy.tools as tools; sys.exit(tools.main())"],
+}
 
 
 class Step(NamedTuple):
@@ -41,13 +47,13 @@ def kill_with_descendants(pid: int) -> None:
 
 
 def run(deadline: float, name: str, *arguments: object) -> Step:
-    """Run pytest or a streamtse command, and stop it at `deadline` (a `time.monotonic` value)."""
+    """Run a tool or a streamtse command, and stop it at `deadline` (a `time.monotonic` value)."""
     began, words = time.monotonic(), list(map(str, arguments))
-    module = [name] if name == "pytest" else ["streamtse", name]
+    module = MODULES.get(name, ["-m", "streamtse", name])
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            [sys.executable, "-u", "-m", *module, *words],
+            [sys.executable, "-u", *module, *words],
             stdout=log,
             stderr=log,
             cwd=ROOT,
@@ -66,36 +72,46 @@ def run(deadline: float, name: str, *arguments: object) -> Step:
     return step
 
 
+def compare_engines(deadline: float, bundle: Path, scratch: Path) -> list[Step]:
+    """Have Polygraphy compare each engine with ONNX Runtime, on real inputs."""
+    from streamtse.runtime.manifest import read_manifest
+
+    manifest, steps = read_manifest(bundle), [run(deadline, "save-inputs", bundle, "-o", scratch)]
+    assert manifest.engines is not None
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(manifest.engines.library != "tensorrt"))
+    for graph in manifest.graphs:
+        inputs, saved = ["--load-inputs", scratch / f"{graph}.json"], scratch / f"{graph}.out.json"
+        reference = [bundle / f"{graph}.onnx", "--onnxrt", "--save-outputs", saved]
+        engine = [bundle / f"{graph}.plan", "--model-type", "engine", "--trt"]
+        engine += ["--allocation-strategy", "runtime", "--load-outputs", saved, *COMPARISON]
+        steps += [run(deadline, "polygraphy", "run", *x, *inputs) for x in (reference, engine)]
+    return steps
+
+
 def main() -> None:
     """Run the GPU tests, an export, its verification and a benchmark, and write the report."""
     sys.path.insert(0, str(ROOT))
+    from streamtse.export.availability import best_backend
     from streamtse.export.target import local_device
-    from streamtse.export.tensorrt.engine_builder import can_build_for
-    from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 
     if (card := local_device()) is None:
         sys.exit("No NVIDIA GPU was found, or cuda-bindings is not installed.")
     folder = Path(sys.argv[1] if sys.argv[1:] else "gpu-report").resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    deadline, has_engines = time.monotonic() + CHECK_SECONDS, can_build_for(card.architecture)
+    deadline, backend = time.monotonic() + CHECK_SECONDS, best_backend(card)
+    steps = [run(deadline, "doctor")]
+    if backend is None:
+        sys.exit(f"No backend can use this card.\n{steps[0].output}")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         bundle = Path(scratch) / "bundle"
         tests = pool.submit(run, deadline, "pytest", "-m", "gpu", "-n", 4, "-q", "--tb=short")
-        steps = []
-        if has_engines or has_cuda_provider():
-            options = [
-                "--model",
-                "paper-random",
-                "--backend",
-                "tensorrt" if has_engines else "onnx",
-            ]
-            steps.append(run(deadline, "export-engines", *options, "-o", bundle))
-            steps.append(run(deadline, "verify", bundle))
+        steps.append(run(deadline, "export-engines", "--model", "paper-random", "-o", bundle))
+        steps.append(run(deadline, "verify", bundle))
+        if backend == "tensorrt" and bundle.exists():
+            steps += compare_engines(deadline, bundle, Path(scratch))
         steps.append(tests.result())  # timing starts once the card is otherwise idle
-        source = ["--bundle", bundle] if bundle.exists() else ["--no-engines"]
-        steps.append(
-            run(deadline + BENCHMARK_SECONDS, "bench-rtf", *source, "--json", folder / "rtf.json")
-        )
+        timing = "--bundle", bundle, "--json", folder / "rtf.json"
+        steps.append(run(deadline + BENCHMARK_SECONDS, "bench-rtf", *timing))
     sections = [f"# GPU check: {card.name} ({card.architecture})"] + [
         f"## {'Passed' if step.passed else 'FAILED'}: `{step.command}`\n\n```\n{step.output}```"
         for step in steps

@@ -11,6 +11,7 @@ from streamtse.cli.evaluate import evaluate
 from streamtse.cli.export import build_engines, export_engines
 from streamtse.cli.extract import extract
 from streamtse.cli.import_model import import_model
+from streamtse.cli.save_inputs import save_inputs
 from streamtse.cli.serve import serve
 from streamtse.cli.train import train
 from streamtse.cli.verify import verify
@@ -22,6 +23,7 @@ COMMANDS = [
     export_engines,
     build_engines,
     verify,
+    save_inputs,
     doctor,
     evaluate,
     train,
