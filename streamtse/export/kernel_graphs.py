@@ -4,10 +4,9 @@ As on the CPU, the graph is split at that part. What is left of it becomes small
 the part itself a recorded list of launches, which the runtime replays with no torch and no Triton.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -37,13 +36,21 @@ from streamtse.runtime.manifest import Manifest
 from streamtse.runtime.tensor_spec import TensorSpec
 
 
-@dataclasses.dataclass(frozen=True)
-class StandIn:
-    """A part's pass, as it was asked for while its graph was traced."""
+class Launch(NamedTuple):
+    """The arguments of one call of `Launcher.launch`."""
+
+    source: KernelSource
+    grid: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+
+
+class Pass(NamedTuple):
+    """The launches that take one part of a model from its `inputs` to its `result`."""
 
     part: str
-    run: Callable[..., Tensor]
-    inputs: list[Tensor | None]  # meta tensors
+    inputs: list[Tensor]
+    launches: list[Launch]
+    result: Tensor
 
 
 class Recorder(Launcher):
@@ -51,20 +58,20 @@ class Recorder(Launcher):
 
     def __init__(self, gpu: str) -> None:
         super().__init__(gpu)
-        self.stand_ins: list[StandIn] = []
-        self.launches: list[tuple[KernelSource, tuple[int, ...], tuple[Argument, ...]]] = []
+        self.passes: list[Pass] = []
+        self.launches: list[Launch] = []
 
     def stand_in(
         self,
         part: str,
         run: Callable[..., Tensor],
-        state: State,
         inputs: Sequence[Tensor | None],
         shape: tuple[int, ...],
     ) -> Tensor:
         if not torch.compiler.is_exporting():
-            examples = [x if x is None else x.to("meta").contiguous() for x in inputs]
-            self.stand_ins.append(StandIn(part, run, examples))
+            self.launches, dense = [], [x if x is None else x.contiguous() for x in inputs]
+            given = [x for x in dense if x is not None]
+            self.passes.append(Pass(part, given, self.launches, run(*dense)))
         given = [x for x in inputs if x is not None]
         return onnx_node(f"{DOMAIN}::layers", given, torch.float32, shape, stack=part)
 
@@ -74,7 +81,7 @@ class Recorder(Launcher):
     def launch(
         self, source: KernelSource, grid: tuple[int, ...], arguments: tuple[Argument, ...]
     ) -> None:
-        self.launches.append((source, grid, arguments))
+        self.launches.append(Launch(source, grid, arguments))
 
 
 @torch.no_grad()
@@ -103,9 +110,9 @@ def _zeros(spec: TensorSpec) -> Tensor:
 
 
 def _storage(x: Tensor) -> int:
-    """Identify a tensor's memory. Its views, which all start where it does, have the same."""
-    assert x.is_contiguous() and not x.storage_offset()
-    return id(x.untyped_storage())
+    """Identify a dense tensor's memory, which a reshaped view of it shares."""
+    assert x.is_contiguous()
+    return id(x.untyped_storage()) if x.is_meta else x.data_ptr()
 
 
 class _Writer:
@@ -114,20 +121,20 @@ class _Writer:
         self.recorder = Recorder(str(manifest.gpu))
         self.kernels = GpuKernels(source_hash(), {}, {})
         self.weights: dict[str, dict[int, tuple[str, Any]]] = {}  # by part, and then by storage
-        self._state = {name: _zeros(spec).to("meta") for name, spec in manifest.tensors.items()}
+        self._state = {name: _zeros(spec) for name, spec in manifest.tensors.items()}
 
     def write(self, graph: str, step: Callable[[State], dict[str, Tensor]]) -> None:
         """Split `graph`, if it has any part that kernels stand in for."""
         manifest, spec = self._manifest, self._manifest.graphs[graph]
         inputs = {name: manifest.tensors[name] for name in spec.inputs}
-        self.recorder.stand_ins.clear()
-        results = step({name: _zeros(x) for name, x in inputs.items()})
-        if not (stand_ins := list(self.recorder.stand_ins)):
+        self.recorder.passes = passes = list[Pass]()
+        results = step(self._state)
+        if not passes:
             return
         outputs = [name + NEXT if name in inputs else name for name in results]
         traced = trace(step, inputs, outputs, manifest.opset, {})
         self._private_names(traced, graph)
-        split = SplitGraph([x.part for x in stand_ins], [], {})
+        split = SplitGraph([x.part for x in passes], [], {})
 
         def save(subgraph: ir.Model, name: str) -> None:
             ends = subgraph.graph.inputs, subgraph.graph.outputs
@@ -142,7 +149,7 @@ class _Writer:
         subgraphs: dict[str, Subgraph] = {}
         for call in split_at_kernels(traced, graph, (), save):
             if isinstance(call, KernelCall):
-                split.calls.extend(self._launches(stand_ins.pop(0), call, split.scratch))
+                split.calls.extend(self._launches(passes.pop(0), call, split.scratch))
             else:
                 split.calls.append(subgraphs[call.graph])
         self.kernels.graphs[graph] = split
@@ -156,21 +163,19 @@ class _Writer:
                     value.name = f"{graph}.{value.name}"
 
     def _launches(
-        self, stand_in: StandIn, call: KernelCall, scratch: dict[str, TensorSpec]
+        self, recorded: Pass, call: KernelCall, scratch: dict[str, TensorSpec]
     ) -> list[KernelLaunch]:
-        """Record a part's pass. Its scratch memory is added to `scratch`."""
-        self.recorder.launches.clear()
-        result = stand_in.run(self._state, *stand_in.inputs)
+        """Name the arguments of a part's pass. Its scratch memory is added to `scratch`."""
+        part, inputs, launches, result = recorded
         names = {_storage(x): name for name, x in self._state.items()}
-        given = (x for x in stand_in.inputs if x is not None)
-        names |= zip(map(_storage, given), call.inputs, strict=True)
+        names |= zip(map(_storage, inputs), call.inputs, strict=True)
         names[_storage(result)] = call.output
         if call.output not in self._state:
             scratch[call.output] = _spec(result)
-        weights = self.weights.setdefault(stand_in.part, {})
+        weights = self.weights.setdefault(part, {})
         last_use = {
             _storage(x): index
-            for index, (_, _, arguments) in enumerate(self.recorder.launches)
+            for index, (_, _, arguments) in enumerate(launches)
             for x in arguments
             if isinstance(x, Tensor)
         }
@@ -179,9 +184,9 @@ class _Writer:
         def name_of(x: Tensor | int, index: int) -> str | int:
             if isinstance(x, int):
                 return x
-            if not x.is_meta:
-                name = f"{stand_in.part}.weight{len(weights)}"
-                return weights.setdefault(x.data_ptr(), (name, x.detach().numpy()))[0]
+            if not x.is_meta and _storage(x) not in names:
+                name = f"{part}.weight{len(weights)}"
+                return weights.setdefault(_storage(x), (name, x.detach().numpy()))[0]
             if (storage := _storage(x)) not in names:
                 free = (
                     k for k, end in busy_until.items() if end < index and scratch[k] == _spec(x)
@@ -196,7 +201,7 @@ class _Writer:
                 list(grid),
                 [name_of(x, index) for x in arguments if x is not None],
             )
-            for index, (source, grid, arguments) in enumerate(self.recorder.launches)
+            for index, (source, grid, arguments) in enumerate(launches)
         ]
 
     def _cubin(self, source: KernelSource) -> str:

@@ -77,15 +77,15 @@ class Launcher:
         self,
         part: str,
         run: Callable[..., Tensor],
-        state: State,
         inputs: Sequence[Tensor | None],
         shape: tuple[int, ...],
     ) -> Tensor:
-        """Return `run(state, *inputs)`: a pass of a model's `part`, whose result has `shape`.
+        """Return `run(*inputs)`: a pass of a model's `part`, whose result has `shape`.
 
-        An export overrides this, to mark where its graph is to be split.
+        Besides `inputs`, it may use only weights and a stream's state. An export overrides this, to
+        mark where its graph is to be split.
         """
-        return run(state, *(x if x is None else x.contiguous() for x in inputs))
+        return run(*(x if x is None else x.contiguous() for x in inputs))
 
     def empty(self, like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return scratch memory on the device of `like`."""

@@ -79,9 +79,7 @@ class StackKernels:
         """
         tokens = state["tokens"]
         residual, window = self._embed(self._embedding, tokens, len(tokens), 1, place)
-        for index in range(len(self._layers)):
-            self._attend_step(index, residual, self._cache(index, state, window))
-            self._after_attention(index, residual, state, window)
+        self._run_layers(residual, window, state, 0)
         return self._draw(self._output_layer(residual, EVERY), state, logits, may_end, first=False)
 
     def _output_layer(self, residual: Tensor, keep: slice) -> Tensor:
@@ -92,10 +90,20 @@ class StackKernels:
         slots, count, _ = x.shape
         projected = project(self._launch, x, None, self._stack.input)
         residual, window = self._embed(projected, None, slots, count, place)
-        for index in range(len(self._layers)):
-            self._attend(index, residual, self._cache(index, state, window), place.bidirectional)
-            self._after_attention(index, residual, state, window)
+        self._run_layers(residual, window, state, place.bidirectional)
         return residual
+
+    def _run_layers(
+        self, residual: Tensor, window: Tensor, state: State, bidirectional: int
+    ) -> None:
+        for index in range(len(self._layers)):
+            name, layout = f"{self._ring.name}.{index}", self._ring.layout
+            cache = Cache(state[f"{name}.key"], state[f"{name}.value"], window, layout)
+            if residual.shape[1] == 1:
+                self._attend_step(index, residual, cache)
+            else:
+                self._attend(index, residual, cache, bidirectional)
+            self._after_attention(index, residual, state, window)
 
     def _embed(
         self, x: Tensor, tokens: Tensor | None, slots: int, count: int, place: Place
@@ -123,10 +131,6 @@ class StackKernels:
             PADDING=place.padding,
         )
         return residual, window
-
-    def _cache(self, index: int, state: State, window: Tensor) -> Cache:
-        name = f"{self._ring.name}.{index}"
-        return Cache(state[f"{name}.key"], state[f"{name}.value"], window, self._ring.layout)
 
     def _attend(self, index: int, residual: Tensor, cache: Cache, bidirectional: int) -> None:
         launch, layer, (slots, count, width) = self._launch, self._layers[index], residual.shape

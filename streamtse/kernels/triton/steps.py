@@ -4,7 +4,7 @@ The kernels update KV caches, convolution histories and tokens in place, so the 
 fewer updates.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ class KernelStack(nn.Module):
         """Map [slots, positions, inputs] to FP32 outputs [slots, kept, outputs] at `keep`."""
         if not isinstance(memory, RingPass):
             return self.stack(x, memory, keep)
-        window = memory.attention_window
+        window, state = memory.attention_window, memory.state
         assert isinstance(window.padding, int)
         fixed = Place(padding=window.padding, bidirectional=window.bidirectional)
         frame, prefix_length = (
@@ -45,7 +45,7 @@ class KernelStack(nn.Module):
         if isinstance(window.offset, int):
             fixed = fixed._replace(offset=window.offset)
 
-        def run(state: State, x: Tensor, chunk: Tensor, frame: Tensor, length: Tensor) -> Tensor:
+        def run(x: Tensor, chunk: Tensor, frame: Tensor, length: Tensor) -> Tensor:
             place = fixed._replace(
                 chunk=chunk, frame=frame, prefix_length=length, active=state["active"]
             )
@@ -53,7 +53,7 @@ class KernelStack(nn.Module):
 
         shape = x.shape[0], len(range(x.shape[1])[keep]), self.kernels.output_width
         inputs: Any = x, window.chunk, frame, prefix_length
-        return self.launch.stand_in(self.name, run, memory.state, inputs, shape)
+        return self.launch.stand_in(self.name, run, inputs, shape)
 
 
 class KernelSeanet(nn.Module):
@@ -66,33 +66,48 @@ class KernelSeanet(nn.Module):
     def forward(self, latents: Tensor) -> Tensor:
         """Decode latents [slots, frames, dimension] to [slots, samples]."""
         shape = latents.shape[0], latents.shape[1] * CODEC_HOP
-        return self.launch.stand_in(
-            self.name, lambda _, x: self.kernels.decode(x), {}, [latents], shape
-        )
+        return self.launch.stand_in(self.name, self.kernels.decode, [latents], shape)
 
 
 @torch.no_grad()
 def use_kernels(steps: Steps, source: Model, parts: Collection[str], launch: Launcher) -> None:
     """Make `steps`, which are those of `source` in mixed precision, run these parts as kernels."""
     model = steps.model
-    rings = {ring.name: ring for ring in steps.modules() if isinstance(ring, Ring)}
     for name in parts:
         module: Any = model.get_submodule(name)
-        if not isinstance(module, Stack):
+        if isinstance(module, Stack):
+            model.set_submodule(name, _kernel_stack(steps, name, module, launch))
+        else:
             decoder: Any = source.get_submodule(name)
             seanet = SeanetKernels(decoder, model.device, launch)
             model.set_submodule(name, KernelSeanet(name, seanet, launch))
-            continue
-        kernels = StackKernels(module, rings[name], launch)
-        model.set_submodule(name, stack := KernelStack(name, module, kernels, launch))
-        if isinstance(steps, SegmentSteps):
-            vars(steps)[f"{name}_step"] = partial(_segment_step, stack)
-        elif isinstance(steps, StarSteps) and name == "selm":
-            vars(steps)["selm_prefill"] = partial(_selm_prefill, steps, stack)
-            vars(steps)["selm_step"] = partial(_selm_step, steps, stack)
-        else:
-            continue
-        kernels.set_vocabulary(model.vocabularies()[name], model.config.top_k)
+
+
+def _kernel_stack(steps: Steps, name: str, module: Stack, launch: Launcher) -> KernelStack:
+    """Replace a stack, and with it the steps in which it generates tokens."""
+    # One model's steps may hold another's.
+    own_name = name.rpartition(".")[2]
+    candidates = (x for x in steps.modules() if isinstance(x, Steps))
+    steps = next(x for x in candidates if getattr(x.model, own_name, None) is module)
+    ring = next(x for x in _rings(steps) if x.name == own_name)
+    stack = KernelStack(name, module, StackKernels(module, ring, launch), launch)
+    if isinstance(steps, SegmentSteps):
+        vars(steps)[f"{name}_step"] = partial(_segment_step, stack)
+    elif isinstance(steps, StarSteps) and own_name == "selm":
+        vars(steps)["selm_prefill"] = partial(_selm_prefill, steps, stack)
+        vars(steps)["selm_step"] = partial(_selm_step, steps, stack)
+    else:
+        return stack
+    stack.kernels.set_vocabulary(steps.model.vocabularies()[own_name], steps.model.config.top_k)
+    return stack
+
+
+def _rings(module: nn.Module) -> Iterator[Ring]:
+    for child in module.children():
+        if isinstance(child, Ring):
+            yield child
+        elif not isinstance(child, Steps | Model):
+            yield from _rings(child)
 
 
 def _selm_place(state: State) -> Place:
@@ -105,31 +120,31 @@ def _selm_place(state: State) -> Place:
 
 
 def _selm_prefill(steps: StarSteps, selm: KernelStack, state: State) -> Tensors:
-    def run(state: State, prompt: Tensor) -> Tensor:
+    def run(prompt: Tensor) -> Tensor:
         return selm.kernels.prefill(prompt, state, _selm_place(state), state["logits"])
 
     prompt = steps.model.selm_prompt(state["last_tokens"], state["context"])
-    return {"logits": _logits(selm, run, state, prompt)}
+    return {"logits": _logits(selm, run, prompt)}
 
 
 def _selm_step(steps: StarSteps, selm: KernelStack, state: State) -> Tensors:
-    def run(state: State, frame: Tensor) -> Tensor:
+    def run(frame: Tensor) -> Tensor:
         place = _selm_place(state)._replace(frame=frame, offset=steps.chunking.mel_frames + 1)
         return selm.kernels.step(state, place, state["logits"])
 
-    return {"logits": _logits(selm, run, state, state["frame"])}
+    return {"logits": _logits(selm, run, state["frame"])}
 
 
 def _segment_step(stack: KernelStack, state: State) -> Tensors:
     name = "logits" if stack.name == "selm" else f"{stack.name}_logits"
 
-    def run(state: State, frame: Tensor) -> Tensor:
+    def run(frame: Tensor) -> Tensor:
         place = Place(frame=frame, length=state["length"], offset=-1)
         return stack.kernels.step(state, place, state[name], state.get("may_end"))
 
-    return {name: _logits(stack, run, state, state["frame"])}
+    return {name: _logits(stack, run, state["frame"])}
 
 
-def _logits(stack: KernelStack, run: Any, state: State, x: Tensor) -> Tensor:
+def _logits(stack: KernelStack, run: Callable[..., Tensor], x: Tensor) -> Tensor:
     shape = x.shape[0], 1, *stack.kernels.vocabulary
-    return stack.launch.stand_in(stack.name, run, state, [x], shape)
+    return stack.launch.stand_in(stack.name, run, [x], shape)
