@@ -123,11 +123,11 @@ def simulated(monkeypatch):
 @pytest.fixture
 def simulated_onnx_gpu(simulated, monkeypatch):
     import onnxruntime  # only after streamtse, which turns its telemetry off
-    from simulated.libraries import CudaSession
+    from simulated.libraries import any_session
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(onnxruntime, "InferenceSession", partial(CudaSession, simulated))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", partial(any_session, simulated))
     return simulated
 
 

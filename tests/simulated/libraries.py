@@ -161,9 +161,15 @@ class TensorRT:
         return Engine(self, self.graphs[plan]) if plan in self.graphs else None
 
 
+def any_session(driver, path, options, providers, enable_fallback):
+    assert not enable_fallback
+    if providers[0][0] == "CUDAExecutionProvider":
+        return CudaSession(driver, path, options)
+    return InferenceSession(path, options, providers)
+
+
 class CudaSession:
-    def __init__(self, driver, path, options, providers, enable_fallback):
-        assert providers[0][0] == "CUDAExecutionProvider" and not enable_fallback
+    def __init__(self, driver, path, options):
         self.driver, self.session = driver, cpu_session(path)
         # The real library puts whatever reads a Shape on the CPU, and then rejects the session.
         nodes = onnx.load(path, load_external_data=False).graph.node
