@@ -8,7 +8,7 @@ from collections import Counter
 
 import onnx
 import pytest
-from support import SMALL_SM89, assert_refused, export, tiny_model, worst_errors
+from support import ONE_LAYER, SMALL_SM89, assert_refused, export, tiny_model, worst_errors
 
 from streamtse import BackendError
 from streamtse.calibration.plan import calibrate
@@ -69,7 +69,7 @@ def test_volta_graphs_keep_to_opset_20(volta):
 @pytest.mark.parametrize("weight_only", [False, True])
 def test_int8_for_tensorrt_builds_from_symmetric_scales(tmp_path, monkeypatch, weight_only):
     monkeypatch.setattr(exporter, "has_triton", lambda: False)
-    model, chunking = tiny_model(codec="envelope"), Chunking(160, 0.32)
+    model, chunking = tiny_model(codec="envelope", **ONE_LAYER), Chunking(160, 0.32)
     plan = calibrate(model, chunking, "int8", on_gpu=True)
     target = Target("tensorrt", "sm89", "int8", weight_only=weight_only)
     manifest = exporter._write_graphs(model, chunking, target, plan, tmp_path)
