@@ -180,7 +180,7 @@ def all_fused(monkeypatch):
 def laura_for_gpu(bundle, tmp_path):
     """Graphs with dynamic axes for ONNX Runtime's CUDA provider, from the export for TensorRT."""
     pytest.importorskip("tensorrt_rtx")
-    built = bundle(None, None, "fp16", "--context", 2, "--gpu", "sm89", **LAURA)
+    built = bundle(None, None, "fp16", "--context", 2, "--gpu", "sm89", **LAURA, **ONE_LAYER)
     folder = shutil.copytree(built, tmp_path / "lauratse")
     dataclasses.replace(read_manifest(folder), backend="onnx", engines=None).write(folder)
     return folder

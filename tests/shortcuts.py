@@ -18,9 +18,24 @@ def shorten_exports():
 
 
 def shorten_triton_interpreter():
-    """It tests each integer operation for overflow, but ignores the answer unless in debug mode."""
     try:
-        from triton.runtime.interpreter import interpreter_builder as builder
+        from triton.runtime import interpreter
     except ImportError:
         return
+    # It tests each integer operation for overflow, but ignores the answer unless in debug mode.
+    builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It also patches all of `triton.language` again whenever a kernel calls a function.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once_for_each_module(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*arguments, **keywords):
+        patched.clear()
+        return launch(*arguments, **keywords)
+
+    interpreter._patch_lang = patch_once_for_each_module
+    interpreter.GridExecutor.__call__ = launch_afresh

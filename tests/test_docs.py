@@ -27,7 +27,7 @@ from streamtse.runtime.manifest import read_manifest
 
 FOREIGN_PROGRAMS = {
     *("cd", "curl", "export", "ffmpeg", "git", "make", "openssl", "source"),
-    *("mypy", "pip", "pytest", "python", "python3", "ruff"),
+    *("mypy", "pip", "polygraphy", "pytest", "python", "python3", "ruff"),
     "serve",  # Ray's
 }
 # An example is run if its command is here and it has no other options than these. The rest are

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 @click.option("--url", help="With --streams, test a running `streamtse serve` at this address.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch.  [default: on]")
 @click.option("--all-baselines", is_flag=True, help="Add torch.compile and an FP32 ONNX bundle.")
-@click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
+@click.option("--no-engines", is_flag=True, help="Export --model with --backend torch.")
 @json_option
 @click.option("--compare", is_flag=True, help="Compare saved RESULTS with the paper's.")
 @click.option(

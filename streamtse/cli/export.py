@@ -23,7 +23,7 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 @click.option(
     "--backend",
     type=click.Choice(["onnx", "tensorrt", "torch"], False),
-    help="[default: tensorrt for a GPU, onnx for the CPU]",
+    help="[default: the first of tensorrt, onnx and torch that can use the GPU; onnx for the CPU]",
 )
 @click.option("--gpu", help="An architecture such as sm89, or none.  [default: the local card]")
 @click.option(
