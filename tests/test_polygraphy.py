@@ -33,12 +33,18 @@ def inputs(engines, tmp_path_factory):
     return folder
 
 
-def test_every_graph_passes_the_linter_and_builds(engines, inputs, polygraphy, tmp_path):
+def test_every_graph_passes_the_linter(engines, inputs, polygraphy):
     for graph in read_manifest(engines).graphs:
-        model, plan = engines / f"{graph}.onnx", tmp_path / f"{graph}.plan"
-        assert not polygraphy("check", "lint", model, "--load-inputs", inputs / f"{graph}.json")
+        model, real = engines / f"{graph}.onnx", inputs / f"{graph}.json"
+        assert not polygraphy("check", "lint", model, "--load-inputs", real)
+
+
+def test_every_graph_builds(volta, polygraphy, tmp_path):
+    """Opset 20, as Polygraphy cannot decompose an `Attention` that no fused kernel fits."""
+    for graph in read_manifest(volta).graphs:
+        plan = tmp_path / f"{graph}.plan"
         build = ("--convert-to", "trt", "--compute-capabilities", 8.9, "-o", plan)
-        assert not polygraphy("convert", model, *build)
+        assert not polygraphy("convert", volta / f"{graph}.onnx", *build)
         assert plan.stat().st_size
 
 

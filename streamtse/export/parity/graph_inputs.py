@@ -18,7 +18,7 @@ def graph_inputs(backend: Backend) -> dict[str, dict[str, Array]]:
 
     In a graph for a batch, every slot has the same stream.
     """
-    manifest, inputs = backend.manifest, {}
+    manifest, inputs = backend.manifest, dict[str, dict[str, Array]]()
 
     def observe(graph: str, workspace: Workspace, run: Callable[[], None]) -> None:
         inputs[graph] = {}

@@ -26,7 +26,7 @@ FIRST_WITH_TENSOR_CORES = 80  # in Triton
 
 @dataclass(frozen=True)
 class Tuning:
-    """Sizes that affect only speed. They were chosen on an H100."""
+    """Sizes that affect only speed. They were chosen by counting, and have not been tuned."""
 
     few_rows: int = 2  # up to this many, a linear layer uses no tensor cores
     weights_per_block: int = 4096  # of such a layer

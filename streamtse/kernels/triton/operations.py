@@ -27,14 +27,14 @@ class Cache(NamedTuple):
     layout: Layout
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         """The compile-time sizes of every kernel that uses the cache."""
         _, heads, capacity, head = self.keys.shape
         prefix = self.layout.prefix
         return {"HEADS": heads, "HEAD": head, "PREFIX": prefix, "RING": capacity - prefix}
 
     @property
-    def table_sizes(self) -> dict[str, int]:
+    def table_sizes(self) -> dict[str, Any]:
         """The compile-time sizes of its table of relative positions."""
         return {"DISTANCES": len(self.layout.distances), "ZERO": -self.layout.distances.start}
 

@@ -73,10 +73,10 @@ class SeanetKernels:
 
     def _lstm_layer(self, *weights: Tensor) -> tuple[Filter, Tensor]:
         """Return the input's and the recurrent weights, with each unit's gates side by side."""
-        inputs, recurrent, *biases = (
+        inputs, recurrent, bias, other_bias = (
             x.unflatten(0, (4, -1)).transpose(0, 1).flatten(0, 1) for x in weights
         )
-        gates = Filter(self._placed(inputs[:, None], torch.float16), self._placed(sum(biases)))
+        gates = Filter(self._placed(inputs[:, None], torch.float16), self._placed(bias + other_bias))
         return gates, self._placed(recurrent, torch.float16)
 
     def decode(self, latents: Tensor) -> Tensor:
