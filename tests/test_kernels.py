@@ -22,7 +22,7 @@ from streamtse.kernels.triton.compiler import write_cubins
 from streamtse.kernels.triton.launcher import Launcher, Tuning
 from streamtse.kernels.triton.seanet import SeanetKernels
 from streamtse.kernels.triton.small_operators import fuse_small_operators
-from streamtse.model.checkpoints.files import random_model
+from streamtse.model.checkpoints.files import load_model, random_model
 from streamtse.model.families import steps_for
 from streamtse.model.layers.sampling import sample
 from streamtse.model.layers.stack import StackConfig
@@ -101,24 +101,29 @@ def test_stacks_match_pytorch_with_idle_slots_and_as_the_ring_wraps(schedule):
 
 
 @interpreted
-def test_a_step_after_a_prefill_of_any_length_matches_pytorch():
-    model = sharpened(tiny_model(**LAURA, selm=StackConfig(24, 2, 24, 1), reference_seconds=1.0))
-    tuning = dataclasses.replace(FEW_BLOCKS, step_keys=64)
+@pytest.mark.parametrize("family", ["lauratse", "gentse"])
+def test_a_step_after_a_prefill_of_any_length_matches_pytorch(family):
+    if family == "gentse":
+        pytest.importorskip("transformers")
+        model = sharpened(load_model("gentse-tiny-random"))
+    else:
+        model = sharpened(tiny_model(**LAURA, selm=StackConfig(24, 2, 24, 1)))
+    tuning = dataclasses.replace(FEW_BLOCKS, step_keys=1024)
     chunking, found = Offline(1.0), []
 
     def observe(graph, workspace, run):
         run()
-        if graph == "selm_step":
-            found.append(workspace.read("logits"))
+        if graph.endswith("_step"):
+            found.append(workspace.read(*backend.manifest.graphs[graph].outputs).ravel())
 
     for backend in (
         in_fp16(model, chunking, 1, Launcher("sm90", tuning)),
         in_fp32(model, chunking),
     ):
         extractor = Extractor.from_backend(ObservedBackend(backend, observe))
-        extractor.extract(MIXTURE[:2560], Voice(REFERENCE), top_k=1)
+        extractor.extract(MIXTURE[: 4 * model.codec_spec.hop], Voice(REFERENCE), top_k=1)
     assert len(found) >= 6
-    assert relative_error(*np.split(np.array(found), 2)) < 5e-3
+    assert relative_error(*np.split(np.concatenate(found), 2)) < 5e-3
 
 
 @interpreted

@@ -1,5 +1,6 @@
 """Bundles for `--backend torch`, run on the CPU. test_gpu.py has their CUDA graphs and kernels."""
 
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ from support import MIXTURE, VOICE, assert_refused, cli, export, relative_error
 
 from streamtse import BackendError, Extractor
 from streamtse.export.target import local_device
+from streamtse.runtime.manifest import read_manifest
 
 
 @pytest.fixture
@@ -40,8 +42,16 @@ def test_it_never_falls_back_to_the_cpu(for_torch):
         Extractor(for_torch)
 
 
+@pytest.mark.skipif(local_device() is not None, reason="this machine has a GPU")
+def test_it_moves_to_another_card_with_its_kernels_untried(for_torch, tmp_path):
+    copy = shutil.copytree(for_torch, tmp_path / "copy")
+    assert "has not been run" in cli("build-engines", copy, "--gpu", "sm70").stdout
+    manifest = read_manifest(copy)
+    assert (manifest.backend, manifest.gpu, manifest.kernels_chosen_on) == ("torch", "sm70", None)
+    assert manifest.kernel_parts == ["encoder", "selm", "arlm", "codec.decoder"]
+
+
 def test_what_it_cannot_do_is_refused(for_torch, monkeypatch, tmp_path):
-    assert_refused(cli("build-engines", for_torch, "--gpu", "sm89"), "has no engines")
     options = ("--backend", "torch", "-o", tmp_path / "bundle")
     assert_refused(export(*options, "--gpu", "none"), "Name a GPU")
     assert_refused(export(*options, "--gpu", "sm90", "--precision", "int8"), "needs TensorRT")

@@ -120,6 +120,9 @@ def time_backend(backend: Backend, chunks: int, paced: bool = False) -> Timing:
         feed.push()
         seconds.append(time.perf_counter() - began)
     feed.backend.observer = time_stage
+    if backend.replays:  # a backend may capture each graph when it first runs alone
+        feed.push()
+        stages.clear()
     for _ in range(staged):
         feed.push()
     ms = 1000 * np.array(seconds)

@@ -79,7 +79,7 @@ def export_engines(
 @click.argument("bundle", type=Path)
 @click.option("--gpu", help="An architecture such as sm89.  [default: the local card]")
 def build_engines(bundle: Path, gpu: str | None) -> None:
-    """Rebuild BUNDLE's TensorRT engines and kernels from its graphs. Needs no PyTorch."""
+    """Rebuild BUNDLE's TensorRT engines, if it has any, and try its kernels on the card."""
     from streamtse.export.target import parse_gpu
     from streamtse.export.tensorrt.gpu_build import rebuild
 

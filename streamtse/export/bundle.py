@@ -84,7 +84,7 @@ def export_bundle(
             fixed_batch=target.gpu is not None,
             higher_precision_layers=plan.higher_precision_layers(),
         ).write(draft)
-        if target.gpu and target.backend != "torch":
+        if target.gpu:
             manifest = build_for(draft, manifest, target)
         backend = load_backend(draft, "cuda" if device else "cpu", torch.get_num_threads())
         report = compare(model, backend, save_in=draft if target.gpu else None)
@@ -95,7 +95,9 @@ def export_bundle(
             del backend  # frees the card for the trial
             choose_kernels(draft, manifest, device, say)
         elif target.gpu:
-            say("Not yet run on a GPU. On the card, `streamtse verify` checks it.")
+            say(
+                "Not yet run on a GPU. On the card, `streamtse build-engines` checks it, and tries the kernels."
+            )
 
 
 def _write_graphs(

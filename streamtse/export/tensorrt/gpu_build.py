@@ -11,7 +11,7 @@ from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
 from streamtse.export.tensorrt.engine_builder import build_engines
 from streamtse.io.files import staged
 from streamtse.kernels.triton.compiler import has_triton, source_hash, write_cubins
-from streamtse.runtime.backends.cuda.backend import CudaBackend
+from streamtse.runtime.backends.cuda import ENTRY
 from streamtse.runtime.backends.cuda.device import Device
 from streamtse.runtime.backends.cuda.kernel_runner import with_subgraphs
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
@@ -21,6 +21,8 @@ from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
     """Build the engines and kernels for `target` in `folder`, and write the updated manifest."""
     assert target.gpu is not None
+    if target.backend == "torch":  # which compiles its kernels as it loads
+        return dataclasses.replace(manifest, gpu=target.gpu, kernels_chosen_on=None).write(folder)
     if target.backend == "tensorrt" and manifest.opset < IN_PLACE_OPSET:
         manifest = _with_copied_caches(manifest)
     kernels, engines, parts = manifest.gpu_kernels, None, set()
@@ -68,10 +70,9 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
     manifest = read_manifest(folder, check_built=False)
     if manifest.gpu is None:
         raise SettingError(f"{folder} is for the CPU. Run `export-engines --backend tensorrt`.")
-    if manifest.backend == "torch":
-        raise SettingError(f"{folder} is for PyTorch, and has no engines. Run `export-engines`.")
-    target = Target("tensorrt", gpu or Device(0).architecture, manifest.precision)
-    if target.opset < manifest.opset:
+    kind = "torch" if manifest.backend == "torch" else "tensorrt"
+    target = Target(kind, gpu or Device(0).architecture, manifest.precision)
+    if kind == "tensorrt" and target.opset < manifest.opset:
         raise SettingError(
             f"{target.gpu} needs graphs of its own. Run `export-engines --backend onnx --gpu "
             f"{target.gpu}`, and then this command on that bundle."
@@ -83,10 +84,10 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
         )
         manifest = build_for(draft, manifest, target)
         if device := device_for(target):
-            backend = CudaBackend(draft, manifest, device)
+            backend = ENTRY.load(draft, manifest, device.index, 1)
             report = check_against_saved(backend, draft)
             say(report.text())
             report.require_pass()
             choose_kernels(draft, manifest, device, say)
         else:
-            say(f"The engines have not been run: there is no {target.gpu} card here.")
+            say(f"The bundle has not been run: there is no {target.gpu} card here.")

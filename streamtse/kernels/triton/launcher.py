@@ -44,7 +44,7 @@ class Tuning:
     step_projects: bool = True  # whether a step's attention projects its own query
     merge_columns: int = 4
     merge_warps: int = 4
-    sample_warps: int = 2
+    logits_per_warp: int = 1024  # of sampling
     lstm_units: int = 2
     overlap: int = 2  # see `common`
 

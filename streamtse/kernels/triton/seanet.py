@@ -76,7 +76,9 @@ class SeanetKernels:
         inputs, recurrent, bias, other_bias = (
             x.unflatten(0, (4, -1)).transpose(0, 1).flatten(0, 1) for x in weights
         )
-        gates = Filter(self._placed(inputs[:, None], torch.float16), self._placed(bias + other_bias))
+        gates = Filter(
+            self._placed(inputs[:, None], torch.float16), self._placed(bias + other_bias)
+        )
         return gates, self._placed(recurrent, torch.float16)
 
     def decode(self, latents: Tensor) -> Tensor:

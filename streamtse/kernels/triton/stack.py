@@ -23,6 +23,7 @@ from streamtse.model.layers.stack import EVERY, LAST, Stack
 
 # The most weights of one head's query that a thread block can hold in its registers.
 HEAD_WEIGHTS = 64 * 512
+MOST_WARPS = 32
 
 
 class Place(NamedTuple):
@@ -204,6 +205,7 @@ class StackKernels:
         self, scores: Tensor, state: State, logits: Tensor, may_end: Tensor | None, first: bool
     ) -> Tensor:
         books, size = self.vocabulary
+        classes = span(size if may_end is None else size + 1)
         self._launch(
             sequence.sample,
             (len(scores),),
@@ -215,8 +217,8 @@ class StackKernels:
             BOOKS_SPAN=span(books),
             SIZE=size,
             CLASSES=self.output_width // books,
-            CLASSES_SPAN=span(size if may_end is None else size + 1),
+            CLASSES_SPAN=classes,
             MOST_SPAN=span(self._most),
-            warps=self._launch.tuning.sample_warps,
+            warps=min(cdiv(span(books) * classes, self._launch.tuning.logits_per_warp), MOST_WARPS),
         )
         return logits

@@ -10,8 +10,10 @@ import torch
 from streamtse.calibration.audit import quantisable_layers
 from streamtse.calibration.plan import Plan
 from streamtse.chunking import Chunking, Offline
+from streamtse.errors import BackendError
 from streamtse.export.lowering.lower import narrowed_for_gpu
 from streamtse.export.onnx.interface import describe
+from streamtse.kernels.triton.compiler import has_triton
 from streamtse.kernels.triton.parts import kernel_parts
 from streamtse.model.base import Model
 from streamtse.model.cache.ring import CachedAttention
@@ -77,6 +79,8 @@ def load(folder: Path, manifest: Manifest, index: int | None) -> TorchBackend:
     if card and manifest.precision == "fp32":
         torch.backends.cudnn.allow_tf32 = False  # PyTorch has no switch narrower than the process
     if card and manifest.kernel_parts and manifest.kernels_chosen_on == card.name:
+        if not has_triton():
+            raise BackendError(f"The kernels of {folder} need Triton. Run: pip install triton")
         from streamtse.kernels.triton.launcher import Launcher
 
         launcher = Launcher(card.architecture)

@@ -167,7 +167,7 @@ class GraphWorkspace(TorchWorkspace):
         else:
             with self._on_stream():
                 source = values if isinstance(values, Tensor) else torch.tensor(values)
-                self._tensors[name][corner(values.shape, slot)].copy_(source)
+                self._tensors[name][corner(values.shape, slot)].copy_(source, non_blocking=True)
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         size, program = next(x for x in self._batch_sizes if x >= slots.stop), tuple(graphs)
