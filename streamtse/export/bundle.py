@@ -96,7 +96,7 @@ def export_bundle(
             choose_kernels(draft, manifest, device, say)
         elif target.gpu:
             say(
-                "Not yet run on a GPU. On the card, `streamtse build-engines` checks it, and tries the kernels."
+                "Not yet run on a GPU. There, `streamtse build-engines` checks it and tries the kernels."
             )
 
 
