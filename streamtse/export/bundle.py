@@ -95,9 +95,7 @@ def export_bundle(
             del backend  # frees the card for the trial
             choose_kernels(draft, manifest, device, say)
         elif target.gpu:
-            say(
-                "Not yet run on a GPU. There, `streamtse build-engines` checks it and tries the kernels."
-            )
+            say("Not yet run on a GPU. On the card, run `streamtse build-engines` to check it.")
 
 
 def _write_graphs(
