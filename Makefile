@@ -4,15 +4,16 @@ PYTHON ?= python$(shell cat .python-version)
 unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 BINDINGS := .venv/tensorrt-bindings
+LIVEKIT := .venv/livekit
 # TensorRT 10.4, the last for the V100, needs this Python. The variable lets pyenv find it.
 V100_PYTHON ?= PYENV_VERSION=3.12 python3.12
 
-.PHONY: demo test test-all lint pytest gpu-check
+.PHONY: demo test test-all lint pytest gpu-check starter-graphs
 
 demo: .venv/user
 	$(BIN)/streamtse demo
 
-test: .venv/dev $(BINDINGS)/ready
+test: .venv/dev $(BINDINGS)/ready $(LIVEKIT)/ready
 	$(MAKE) -j 2 --output-sync lint pytest
 
 lint: .venv/dev
@@ -20,7 +21,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-pytest: .venv/dev $(BINDINGS)/ready
+pytest: .venv/dev $(BINDINGS)/ready $(LIVEKIT)/ready
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # Another name for `test`, which runs every test.
@@ -29,15 +30,26 @@ test-all: test
 gpu-check: .venv/dev
 	$(BIN)/python tools/gpu_check.py
 
+starter-graphs: .venv/dev
+	$(BIN)/python tools/make_starter_graphs.py
+
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
 .venv/user: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet --no-compile -e ".[cpu,export,eval]"
+	$(BIN)/pip install --quiet --no-compile -e ".[cpu,eval]"
 	touch $@
 
 .venv/dev: pyproject.toml | .venv/pyvenv.cfg
 	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
+	touch $@
+
+# LiveKit Agents pins older releases of some of our libraries. So it has an environment of its own,
+# which finds all the others in ours.
+$(LIVEKIT)/ready: .venv/dev
+	$(BIN)/python -m venv --without-pip $(LIVEKIT)
+	realpath .venv/lib/python*/site-packages > $$(echo $(LIVEKIT)/lib/python*/site-packages)/dev.pth
+	$(LIVEKIT)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts "livekit-agents>=1.8"
 	touch $@
 
 # Standard TensorRT's Python interface, without its libraries, to check our calls against.

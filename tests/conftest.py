@@ -16,10 +16,10 @@ from shortcuts import shorten_exports, shorten_triton_interpreter
 from support import LAURA, ONE_LAYER, SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
-from streamtse.cli.default_bundle import starter_or
 from streamtse.runtime.backends.cuda import backend as cuda_backend
 from streamtse.runtime.backends.cuda.kernel_runner import Kernels
 from streamtse.runtime.manifest import read_manifest
+from streamtse.starter import STARTER_BUNDLE
 
 # Triton is for Linux only.
 collect_ignore = [] if importlib.util.find_spec("triton") else ["test_kernels.py"]
@@ -100,13 +100,19 @@ def tiny(bundle):
 
 @pytest.fixture(scope="session")
 def starter():
-    """The shipped weights, through the default bundle."""
-    return starter_or(None, "auto", 1)
+    """The shipped graphs, for 560 ms chunks."""
+    return Extractor(threads=1)
 
 
 @pytest.fixture(scope="session")
-def starter_bundle(starter, shared_folder):
-    return next((shared_folder / "cache/streamtse").glob("starter-560x1-*/"))
+def quick_starter():
+    """The shipped graphs, for 80 ms chunks."""
+    return Extractor(threads=1, chunk_ms=80)
+
+
+@pytest.fixture(scope="session")
+def starter_bundle():
+    return STARTER_BUNDLE
 
 
 @pytest.fixture

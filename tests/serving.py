@@ -43,10 +43,11 @@ def dial(url, **options):
 
 
 @contextmanager
-def call(url, reference=None, **start):
+def call(url, reference=None, kind=None, **start):
     with dial(url) as line:
-        line.send(json.dumps(start))
-        line.send(reference or wav(REFERENCE))
+        line.send(json.dumps(start | ({"reference": kind} if kind else {})))
+        if kind != "none":
+            line.send(reference or wav(REFERENCE))
         assert (reply := json.loads(line.recv(20)))["type"] == "ready", reply
         yield line
 

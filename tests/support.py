@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -28,6 +29,7 @@ MIXTURE, REFERENCE = synthetic_case(16_000 * 6, seed=7)
 VOICE = Voice(REFERENCE)
 WOMAN, MAN = mix(*(read_model_rate(DEMO_RECORDINGS / f"{x}.ogg") for x in ("woman", "man")), 0)
 HER_VOICE = Voice.load(DEMO_RECORDINGS / "woman-reference.ogg")
+HIS_VOICE = Voice.load(DEMO_RECORDINGS / "man-reference.ogg")
 # Short chunks and a ring of two, for GPU bundles: quick to build, and quick to wrap.
 SMALL_SM89 = ("--context", 0.32, "--gpu", "sm89")
 TINY = vars(PRESETS["tiny"])
@@ -90,6 +92,29 @@ def watching(backend, graph, name, seen):
             seen.append(workspace.read(name))
 
     return ObservedBackend(backend, observe)
+
+
+def slowed(extractor, monkeypatch, seconds):
+    """The same model on a clock of its own, by which its chunks take these times, and then none."""
+    clock, costs = [0.0], iter(seconds)
+
+    def observe(graph, workspace, run):
+        clock[0] += next(costs, 0) if graph == "encoder" else 0
+        run()
+
+    monkeypatch.setattr("streamtse.runtime.lag.perf_counter", lambda: clock[0])
+    return Extractor.from_backend(ObservedBackend(extractor.backend, observe))
+
+
+def g711(audio, pcm="mulaw"):
+    """Encode floats as G.711 bytes, or decode such bytes, with FFmpeg's codec and not with ours."""
+    codec = av.CodecContext.create(f"pcm_{pcm}", "r" if isinstance(audio, bytes) else "w")
+    codec.sample_rate, codec.layout, codec.format = 8_000, "mono", "s16"
+    if isinstance(audio, bytes):
+        return codec.decode(av.Packet(audio))[0].to_ndarray()[0] / np.float32(32_768)
+    frame = av.AudioFrame.from_ndarray((audio[None] * 32_768).astype(np.int16), "s16", "mono")
+    frame.sample_rate = 8_000
+    return b"".join(map(bytes, [*codec.encode(frame), *codec.encode()]))
 
 
 def rms(samples):

@@ -37,7 +37,7 @@ FOREIGN_PROGRAMS = {
 RUNNABLE = {
     "extract": {"--reference", "-o", "--bundle", "--rate"},
     "export-engines": {"--chunk", "--model", "-o"},
-    "verify": {"--device", "--model"},
+    "verify": {"--device", "--model", "--threads"},
     "evaluate": {"--bundle", "--model", "--chunk", "--json", "--plot"},
     "bench-rtf": {
         *("--bundle", "--json", "--paced", "--chunk", "--offline"),
@@ -124,6 +124,7 @@ def stand_ins(in_tmp_path, bundle, monkeypatch):
     recordings = {"mix": WOMAN + MAN, "meeting": WOMAN + MAN, "her": WOMAN, "him": MAN}
     for name, samples in (recordings | {"alice": REFERENCE}).items():
         soundfile.write(f"{name}.wav", samples[:32_000], 16_000)
+    Path("streamtse").symlink_to(ROOT / "streamtse")  # the README starts in a clone
     Path("list.csv").write_text("target,interferer,reference,snr_db\nher.wav,him.wav,alice.wav,0\n")
     saved = {"model": "tiny", "precision": "fp32", "chunk_ms": 560, "hardware": "A CPU"}
     Path("saved.json").write_text(json.dumps(saved | {"runtime": {"rtf": 0.1}, "speedups": {}}))

@@ -14,6 +14,7 @@ from support import HER_VOICE, MAN, MIXTURE, REFERENCE, VOICE, WOMAN, rms
 from streamtse import AudioError, BackendError, Extractor, SettingError, Stream, Voice, VoiceError
 from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.runtime.audio.packets import Packets
+from streamtse.runtime.audio.samples import Block
 from streamtse.runtime.backends.observed import ObservedBackend
 
 CHUNK, BOTH = 8_960, WOMAN + MAN
@@ -100,11 +101,14 @@ class Echo:
     def close(self):
         pass
 
+    def completes_chunk(self, samples):
+        return True
+
     def feed(self, samples):
-        return samples
+        return [Block(samples)]
 
     def finish(self):
-        return np.zeros(0, np.float32)
+        return []
 
 
 @pytest.mark.parametrize("rate", [8_000, 11_025, 44_100, 96_000])

@@ -12,7 +12,7 @@ from streamtse.export.availability import REQUIREMENTS
 from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.lowering.fused_operators import write_weights
 from streamtse.export.lowering.lower import lower
-from streamtse.export.onnx.interface import describe, with_slots
+from streamtse.export.onnx.interface import describe
 from streamtse.export.onnx.partition import Call, kernel_nodes, split_at_kernels, split_decode_step
 from streamtse.export.onnx.trace import trace
 from streamtse.export.onnx.weights import WeightsFile
@@ -32,6 +32,7 @@ from streamtse.model.steps import Steps
 from streamtse.runtime.backends.cuda.tensorrt_library import RTX
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
+from streamtse.runtime.tensor_spec import with_slots
 
 
 def export_bundle(

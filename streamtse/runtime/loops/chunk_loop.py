@@ -38,14 +38,16 @@ class _Job:
 class ChunkLoop:
     """Runs one stream's chunks through the bundle's programs, in a slot of its own."""
 
-    def __init__(
-        self, backend: Backend, scheduler: Scheduler, start: dict[str, Array], seed: int, top_k: int
-    ) -> None:
+    def __init__(self, backend: Backend, scheduler: Scheduler, seed: int, top_k: int) -> None:
         self._manifest, self._scheduler = backend.manifest, scheduler
         self._uniform_shape = (1, *self._manifest.tensors["uniform"].shape[1:])
-        self._start = start | {"top_k": np.array([top_k])}
+        self._top_k = top_k
         self._slot = scheduler.take_slot()
         self._random = np.random.default_rng(seed)
+
+    def set_voice(self, start: dict[str, Array]) -> None:
+        """Take the state that the next first chunk starts from."""
+        self._start = start | {"top_k": np.array([self._top_k])}
 
     def process(self, chunk: Samples, first: bool) -> Samples | None:
         """Return the samples that are now final. They lag the input by `delay_samples`."""
