@@ -68,7 +68,7 @@ def test_all_baselines_runs_compiled_graphs_and_an_fp32_bundle(bundle, monkeypat
 
         return run
 
-    def already_traced(model, name, chunking, target, plan, folder):
+    def already_traced(model, chunking, target, plan, folder):
         assert (chunking, target.precision) == (read_manifest(traced).chunking, "fp32")
         return read_manifest(shutil.copytree(traced, folder, dirs_exist_ok=True))
 
