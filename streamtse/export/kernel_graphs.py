@@ -129,6 +129,9 @@ class _Writer:
         inputs = {name: manifest.tensors[name] for name in spec.inputs}
         self.recorder.passes = passes = list[Pass]()
         results = step(self._state)
+        for name, value in results.items():
+            if not value.is_floating_point():  # a later graph may index with it
+                self._state[name].copy_(value)
         if not passes:
             return
         outputs = [name + NEXT if name in inputs else name for name in results]
