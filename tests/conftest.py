@@ -22,7 +22,9 @@ from streamtse.runtime.manifest import read_manifest
 from streamtse.starter import STARTER_BUNDLE
 
 # Triton is for Linux only.
-collect_ignore = [] if importlib.util.find_spec("triton") else ["test_kernels.py"]
+collect_ignore = (
+    [] if importlib.util.find_spec("triton") else ["test_kernels.py", "test_mimi_on_a_gpu.py"]
+)
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 # Two workers run side by side, and tiny models gain nothing from threads.
@@ -197,6 +199,12 @@ def all_threads(monkeypatch):
     """Give even a tiny model all the threads that it asks for, however few cores there are."""
     monkeypatch.setattr("streamtse.runtime.backends.registry.usable_cores", lambda: 256)
     monkeypatch.setattr("streamtse.runtime.backends.onnx_cpu.backend.MIN_THREADED_BYTES", 0)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """For tests that download. The client overflows on a timeout of weeks, which some hosts set."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 300)
 
 
 @pytest.fixture

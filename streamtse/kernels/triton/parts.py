@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from streamtse.model.base import Model
+from streamtse.model.codecs.mimi.transformer import Transformer
 from streamtse.model.codecs.seanet import SeanetDecoder
 from streamtse.model.layers.stack import Stack
 from streamtse.model.segment_steps import SegmentSteps
@@ -14,7 +15,7 @@ def kernel_parts(model: Model, steps: Steps, formats: Mapping[str, str]) -> list
 
     `steps` are the model's, and `formats` gives each layer's precision.
     """
-    kinds: tuple[type, ...] = (Stack, SeanetDecoder)
+    kinds: tuple[type, ...] = (Stack, SeanetDecoder, Transformer)
     names = [name for name, module in model.named_modules() if isinstance(module, kinds)]
     if isinstance(steps, SegmentSteps):  # whose other passes vary in length
         names = [ring.name for ring in steps.cached]

@@ -1,7 +1,5 @@
 """Runs Mimi's transformer, with its rotary positions and sliding window, as Triton kernels."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,16 @@ from streamtse.kernels.triton import sequence
 from streamtse.kernels.triton.common import FIELDS
 from streamtse.kernels.triton.launcher import Launcher, State, span
 from streamtse.kernels.triton.operations import Cache, add_attended, attend, project
+from streamtse.model.codecs.mimi.transformer import Transformer
 
 
 def rotary_pass(
-    transformer: Any, launch: Launcher, state: State, x: Tensor, chunk: Tensor, rotation: Tensor
+    transformer: Transformer,
+    launch: Launcher,
+    state: State,
+    x: Tensor,
+    chunk: Tensor,
+    rotation: Tensor,
 ) -> Tensor:
     """Do what `Transformer.cached` does, for a transformer whose linear layers are FP16."""
     (slots, count, width), layout = x.shape, transformer.layout(x.shape[1])

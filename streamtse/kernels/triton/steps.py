@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from streamtse.chunking import CODEC_HOP
 from streamtse.kernels.triton.launcher import Launcher, State
+from streamtse.kernels.triton.rotary import rotary_pass
 from streamtse.kernels.triton.seanet import SeanetKernels
 from streamtse.kernels.triton.stack import Place, StackKernels
 from streamtse.model.base import Model
 from streamtse.model.cache.ring import Ring, RingPass, Tensors
+from streamtse.model.codecs.mimi.past import Past
+from streamtse.model.codecs.mimi.transformer import Transformer
 from streamtse.model.layers.stack import EVERY, Stack
 from streamtse.model.segment_steps import SegmentSteps
 from streamtse.model.startse.network import SELM_PADDING
@@ -77,6 +80,8 @@ def use_kernels(steps: Steps, source: Model, parts: Collection[str], launch: Lau
         module: Any = model.get_submodule(name)
         if isinstance(module, Stack):
             model.set_submodule(name, _kernel_stack(steps, name, module, launch))
+        elif isinstance(module, Transformer):
+            vars(module)["cached"] = partial(_rotary_layers, name, module, launch)
         else:
             decoder: Any = source.get_submodule(name)
             seanet = SeanetKernels(decoder, model.device, launch)
@@ -108,6 +113,19 @@ def _rings(module: nn.Module) -> Iterator[Ring]:
             yield child
         elif not isinstance(child, Steps | Model):
             yield from _rings(child)
+
+
+def _rotary_layers(
+    name: str,
+    transformer: Transformer,
+    launch: Launcher,
+    x: Tensor,
+    chunk: Tensor,
+    rotation: Tensor,
+    past: Past,
+) -> Tensor:
+    run = partial(rotary_pass, transformer, launch, past.state)
+    return launch.stand_in(name, run, [x.float(), chunk, rotation], tuple(x.shape))
 
 
 def _selm_place(state: State) -> Place:
