@@ -18,7 +18,7 @@ from streamtse.train.recipe import Shares
 
 Spectrum = NDArray[np.complex64]
 # Opus and MP3 are slow to encode, so they are drawn less often.
-CODEC_SHARES = {"mulaw": 0.3, "alaw": 0.1, "gsm": 0.3, "mp3": 0.2, "opus": 0.1}
+CODEC_SHARES = {"mulaw": 0.42, "alaw": 0.14, "gsm": 0.3, "mp3": 0.1, "opus": 0.04}
 BAND_ORDERS = (1, 2, 4, 8, 16, 64)  # from gentle to a wall
 SYNTHETIC_ROOM_SHARE, SYNTHETIC_NOISE_SHARE = 0.35, 0.3
 RIPPLE_POINTS = 8
