@@ -1,6 +1,7 @@
 """The stream of training batches. A GPU's are mixed ahead of time, by worker processes."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -36,4 +37,13 @@ def training_batches(
     workers = max(torch.get_num_threads() - 1, 1) if on_gpu else 0
     dataset = _BatchByStep(mixer, recipe, accelerator.process_index)
     steps = itertools.count(first_step)
-    return iter(DataLoader(dataset, None, sampler=steps, num_workers=workers, pin_memory=on_gpu))
+    loader = DataLoader(
+        dataset,
+        None,
+        sampler=steps,
+        num_workers=workers,
+        pin_memory=on_gpu,
+        # Forked workers share the tapes. Any other kind is sent a copy of them all.
+        multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+    )
+    return iter(loader)
