@@ -1,5 +1,6 @@
 """`streamtse train`: recipes, data, resuming and several processes."""
 
+import gc
 import subprocess
 import sys
 import time
@@ -44,6 +45,14 @@ def test_runs_of_different_precision_can_share_a_process():
     for precision, said in (("bf16", "bf16"), ("fp32", "no"), ("bf16", "bf16")):
         result = train(steps=1, precision=precision, output=f"run{len([*Path().iterdir()])}")
         assert f"mixed precision: {said}." in result.stdout
+
+
+def test_a_finished_run_frees_its_folder_without_waiting_for_the_garbage_collector():
+    gc.disable()
+    try:
+        assert [train(steps=steps).exit_code for steps in (1, 2)] == [0, 0]
+    finally:
+        gc.enable()
 
 
 def test_a_killed_run_ends_as_an_unbroken_one_does():
@@ -101,12 +110,13 @@ def test_a_libri2mix_list_trains_as_its_speakers_folders_do():
 
 
 @pytest.mark.parametrize("kind", ["reference", "sequential"])
-def test_table_two_trains_and_only_an_appendable_arlm_exports(kind):
+def test_table_two_trains_and_a_sequential_arlm_cannot_be_exported(kind):
     assert train(tables=f'[model]\narlm_input = "{kind}"', chunks_ms=[160]).exit_code == 0
-    result = export("--model", "run/model.safetensors", "--precision", "fp32", "--gpu", "none")
-    if kind == "sequential":
+    assert load_model("run/model.safetensors").config.arlm_input == kind
+    if kind == "sequential":  # test_export.py exports the other
+        result = export("--model", "run/model.safetensors", "--precision", "fp32", "--gpu", "none")
         assert_refused(result, "cannot be appended to")
-    assert Path("bundle").exists() == (kind == "reference")
+        assert not Path("bundle").exists()
 
 
 @pytest.mark.parametrize(
