@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import LAURA, MIXTURE, ROOT, VOICE, relative_error, worst_errors
+from training import log, train
 
 from streamtse import Extractor
 from streamtse.export.availability import problem_with
 from streamtse.export.target import local_device
 from streamtse.runtime.backends.pytorch.cards import torch_runs_on
+from streamtse.train.filter_objective import FilterObjective
 
 CARD = local_device()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CARD is None, reason="needs an NVIDIA GPU")]
@@ -87,3 +89,14 @@ def test_the_kernels_match_pytorch_and_are_chosen(bundle, model):
     options = ("--context", 0.5, "--backend", "torch", "--gpu", CARD.architecture)
     description = Extractor(bundle(model, 160, "fp16", *options)).backend.description
     assert "with kernels for encoder, selm, arlm" in description
+
+
+@needs_cuda_torch
+def test_training_in_cuda_graphs_follows_eager_training(in_tmp_path, monkeypatch):
+    tables = '[model]\ncodec = "envelope"\nvoice_vector = true\nreference_heads = 2'
+    recipe = {"tables": tables, "steps": 12, "chunks_ms": [160, 560], "precision": "fp32"}
+    assert train(output="graphs", **recipe).exit_code == 0
+    monkeypatch.setattr(FilterObjective, "capturable", False)
+    assert train(output="eager", **recipe).exit_code == 0
+    found, expected = ([row["loss"] for row in log(name)] for name in ("graphs", "eager"))
+    assert found == pytest.approx(expected, abs=0.1)

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import LAURA, assert_refused, cli, export, weights_file
+from support import LAURA, MAN, WOMAN, assert_refused, cli, export, relative_error, weights_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training import log, prepare, train
 
+from streamtse.chunking import Chunking
 from streamtse.model.checkpoints.files import load_model
 from streamtse.model.families import ALL_PRESETS
 from streamtse.train.muon import MuonAdamW
 from streamtse.train.recipe import BUILT_IN, load_recipe
+from streamtse.train.setup import first_model
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -142,6 +144,20 @@ def test_table_two_trains_and_a_sequential_arlm_cannot_be_exported(kind):
 def test_a_bad_recipe_names_its_fault_and_writes_nothing(changes, cause):
     assert_refused(train(**changes), cause)
     assert not Path("run").exists()
+
+
+def test_a_grown_starter_fits_the_package_and_starts_out_like_its_source():
+    grown, source = first_model(load_recipe("starter-gpu")), load_model("starter")
+    assert 2 * sum(x.numel() for x in grown.state_dict().values()) < 8e6
+    assert len(grown.arlm.layers) > len(source.arlm.layers)
+    mixture = torch.tensor((WOMAN + MAN)[None, : 4 * 8960])
+    reference = source.padded_reference(torch.tensor(WOMAN[None, -32_000:]))
+    tokens = torch.zeros(1, 4 * 14, 2, dtype=torch.long)
+    with torch.no_grad():
+        found, expected = (
+            x(mixture, *reference, tokens, Chunking(560, 2.4)).latents for x in (grown, source)
+        )
+    assert relative_error(found.numpy(), expected.numpy()) < 0.05
 
 
 def test_muon_takes_the_same_steps_as_pytorchs():

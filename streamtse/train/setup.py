@@ -24,9 +24,8 @@ from streamtse.train.token_objectives import (
     FrozenConditioning,
     TeacherForcing,
 )
+from streamtse.train.warm_start import warm_start
 
-# What a warm start may lack or leave behind: a new refiner, and LauraTSE's start marker.
-OPTIONAL_WEIGHTS = r"codec\.refiner\..*|start"
 # The first and last layers are not of the kind that Muon suits.
 MUON_WEIGHTS = r".*\.(layers\..*|refiner\.(early|down|up|late))\.weight"
 
@@ -51,16 +50,7 @@ def first_model(recipe: Recipe) -> Any:
     else:
         model = random_model(config, recipe.seed)
     if source:
-        ours = {name: x for name, x in model.state_dict().items() if name.startswith(prefix)}
-        theirs = source.state_dict(prefix=prefix)
-        shapes = [{(name, x.shape) for name, x in state.items()} for state in (ours, theirs)]
-        for name, _ in sorted(shapes[0] ^ shapes[1]):
-            if (name in ours and name in theirs) or not re.fullmatch(OPTIONAL_WEIGHTS, name):
-                raise SettingError(
-                    f"{recipe.start_from} does not fit this recipe's model: they differ in {name}. "
-                    "Name another, or leave out `preset`."
-                )
-        model.load_state_dict(theirs, strict=False)
+        warm_start(model, source.state_dict(prefix=prefix), str(recipe.start_from), prefix)
     if max(recipe.references_seconds) > model.config.reference_seconds:
         raise SettingError(
             f"Keep references_seconds to {model.config.reference_seconds:g} or less."
