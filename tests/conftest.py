@@ -1,6 +1,9 @@
+import dataclasses
 import gc
 import hashlib
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -10,21 +13,27 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from shortcuts import shorten_exports, shorten_triton_interpreter
-from support import ONE_LAYER, SMALL_SM89, export, weights_file
+from support import LAURA, ONE_LAYER, SMALL_SM89, export, weights_file
 
 from streamtse import Extractor
 from streamtse.runtime.backends.cuda import backend as cuda_backend
-from streamtse.runtime.backends.cuda.kernel_runner import KernelRunner
+from streamtse.runtime.backends.cuda.kernel_runner import Kernels
+from streamtse.runtime.manifest import read_manifest
 from streamtse.starter import STARTER_BUNDLE
 
+# Triton is for Linux only.
+collect_ignore = (
+    [] if importlib.util.find_spec("triton") else ["test_kernels.py", "test_mimi_on_a_gpu.py"]
+)
 settings.register_profile("quick", max_examples=20, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 # Two workers run side by side, and tiny models gain nothing from threads.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # exports compile in a process of their own
+    shorten_triton_interpreter()
 shorten_exports()
-shorten_triton_interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -112,14 +121,14 @@ def starter_bundle():
 def simulated(monkeypatch):
     """A simulated sm89 card with TensorRT-RTX. The test must leave nothing allocated on it."""
     real = pytest.importorskip("tensorrt_rtx")
-    from simulated.driver import Driver
+    from simulated.driver import Driver, placeholder_cubins
     from simulated.libraries import TensorRT
 
     driver = Driver()
     driver.tensorrt = TensorRT(driver, real)
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
     monkeypatch.setitem(sys.modules, "tensorrt_rtx", driver.tensorrt)
-    load_engines, load_kernels = cuda_backend.load_engines, KernelRunner.__init__
+    load_engines, load_kernels = cuda_backend.load_engines, Kernels.__init__
 
     # A plan or a cubin is opaque, so the simulator is told what each was made from.
     def engines(folder, *arguments):
@@ -127,13 +136,18 @@ def simulated(monkeypatch):
             driver.tensorrt.graphs[plan.read_bytes()] = plan.with_suffix(".onnx")
         return load_engines(folder, *arguments)
 
-    def kernels(runner, folder, step, shared):
-        for cubin, source in step.sources.items():
+    def kernels(loaded, folder, specs, *arguments):
+        for cubin, source in specs.sources.items():
             driver.kernel_sources[(folder / cubin).read_bytes()] = source
-        load_kernels(runner, folder, step, shared)
+        load_kernels(loaded, folder, specs, *arguments)
 
     monkeypatch.setattr(cuda_backend, "load_engines", engines)
-    monkeypatch.setattr(KernelRunner, "__init__", kernels)
+    monkeypatch.setattr(Kernels, "__init__", kernels)
+    # A subprocess would not see this card. test_kernels.py compiles real cubins.
+    for module in ("export.kernel_choice", "bench.rtf"):
+        monkeypatch.setattr(f"streamtse.{module}.isolated", lambda _, call, *given: call(*given))
+    monkeypatch.setattr("streamtse.export.tensorrt.gpu_build.write_cubins", placeholder_cubins)
+    monkeypatch.setattr("streamtse.runtime.backends.pytorch.cards.torch_runs_on", lambda _: False)
     yield driver
     gc.collect()
     assert (driver.live, driver.retained, driver.contexts) == ({}, 0, [])
@@ -142,17 +156,17 @@ def simulated(monkeypatch):
 @pytest.fixture
 def simulated_onnx_gpu(simulated, monkeypatch):
     import onnxruntime  # only after streamtse, which turns its telemetry off
-    from simulated.libraries import CudaSession
+    from simulated.libraries import any_session
 
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
-    monkeypatch.setattr(onnxruntime, "InferenceSession", partial(CudaSession, simulated))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", partial(any_session, simulated))
     return simulated
 
 
 @pytest.fixture(scope="session")
 def engines(bundle):
-    """A tiny bundle with real TensorRT engines and cubins for sm89."""
+    """A tiny bundle with real TensorRT engines for sm89."""
     pytest.importorskip("tensorrt_rtx")
     return bundle("tiny-random", 160, "fp16", *SMALL_SM89)
 
@@ -168,6 +182,16 @@ def volta(bundle):
 def all_fused(monkeypatch):
     """Have INT8 exports use the CPU's kernels for tiny models too. That takes a third as long."""
     monkeypatch.setattr("streamtse.calibration.plan.MIN_FUSED_WEIGHTS", 0)
+
+
+@pytest.fixture
+def laura_for_gpu(bundle, tmp_path):
+    """Graphs with dynamic axes for ONNX Runtime's CUDA provider, from the export for TensorRT."""
+    pytest.importorskip("tensorrt_rtx")
+    built = bundle(None, None, "fp16", "--context", 2, "--gpu", "sm89", **LAURA, **ONE_LAYER)
+    folder = shutil.copytree(built, tmp_path / "lauratse")
+    dataclasses.replace(read_manifest(folder), backend="onnx", engines=None).write(folder)
+    return folder
 
 
 @pytest.fixture

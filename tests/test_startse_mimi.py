@@ -25,7 +25,6 @@ from support import (
 from training import log, train
 
 from streamtse import CheckpointError, Extractor, SettingError
-from streamtse.bench.torch_backend import TorchBackend
 from streamtse.chunking import Chunking
 from streamtse.evaluation.signal_measures import si_sdr
 from streamtse.export.parity.compare import compare
@@ -39,6 +38,7 @@ from streamtse.model.checkpoints.files import (
 from streamtse.model.families import steps_for
 from streamtse.model.layers.stack import StackConfig
 from streamtse.model.startse_mimi.config import MimiConfig
+from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.runtime.manifest import read_manifest
 from streamtse.starter import DEMO_RECORDINGS
 from streamtse.train.recipe import load_recipe

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 @click.option("--url", help="With --streams, test a running `streamtse serve` at this address.")
 @click.option("--baseline/--no-baseline", default=True, help="Also time PyTorch.  [default: on]")
 @click.option("--all-baselines", is_flag=True, help="Add torch.compile and an FP32 ONNX bundle.")
-@click.option("--no-engines", is_flag=True, help="On a GPU, time PyTorch with our kernels instead.")
+@click.option("--no-engines", is_flag=True, help="Export --model with --backend torch.")
 @json_option
 @click.option("--compare", is_flag=True, help="Compare saved RESULTS with the paper's.")
 @click.option(
@@ -156,13 +156,12 @@ def _run(
     no_engines: bool,
     method: "Method",
 ) -> "Benchmark":
-    from streamtse.bench.rtf import benchmark, benchmark_without_engines
+    from streamtse.bench.rtf import benchmark
     from streamtse.cli.default_bundle import bundle_or_default
 
     name = model or ("paper-random" if chunk_ms else "lauratse-random")
-    if no_engines:
-        return benchmark_without_engines(name, chunk_ms, device, method)
-    backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms)
+    kind = "torch" if no_engines else None
+    backend = bundle_or_default(bundle, name, device, method.threads, chunk_ms, backend=kind)
     return benchmark(backend, method, model)
 
 

@@ -14,7 +14,7 @@ import streamtse
 from streamtse.cache import user_cache, writable_cache
 from streamtse.chunking import MAX_CONTEXT_SECONDS, Chunking
 from streamtse.errors import BundleError
-from streamtse.export.target import Target, choose_target
+from streamtse.export.target import Target, choose_target, local_device
 from streamtse.io.files import sha256
 from streamtse.isolation import isolated
 from streamtse.runtime.backends.base import Backend
@@ -36,6 +36,7 @@ def bundle_or_default(
     threads: int | None,
     chunk_ms: int | None = DEFAULT_CHUNK_MS,
     max_streams: int | None = None,
+    backend: str | None = None,
 ) -> Backend:
     """Load `bundle` if it is given. Otherwise load the shipped graphs or a cached export.
 
@@ -43,11 +44,12 @@ def bundle_or_default(
     """
     if bundle:
         return load_backend(bundle, device, threads)
-    if model == "starter" and chunk_ms in SHIPPED_CHUNKS_MS and _runs_shipped_graphs(device):
+    is_shipped = model == "starter" and chunk_ms in SHIPPED_CHUNKS_MS and backend is None
+    if is_shipped and _runs_shipped_graphs(device):
         return load_starter(chunk_ms, device, threads, max_streams)
     index = check_device(device)
     gpu = None if device == "auto" else "none" if device == "cpu" else Device(index).architecture
-    target = choose_target(None, gpu, None, max_streams)
+    target = choose_target(backend, gpu, None, max_streams)
     label = sha256(Path(model))[:12] if Path(model).is_file() else re.sub(r"\W", "-", model)
     name = f"{label}-{chunk_ms or 'offline'}x{target.slots}-{target.backend}-{target.gpu or 'cpu'}"
     version = f"{name}-{_fingerprint()}"
@@ -84,11 +86,13 @@ def starter_or(
 
 
 def _runs_shipped_graphs(device: str) -> bool:
-    """They are for the CPU, which `auto` chooses unless TensorRT is the only runtime here."""
+    """They are for the CPU, which `auto` chooses unless the only runtime here is for a GPU."""
     if device != "auto":
         return device == "cpu"
     find = importlib.util.find_spec
-    return bool(find("onnxruntime")) or not any(map(find, TENSORRT_MODULES))
+    if find("onnxruntime"):
+        return True
+    return not (any(map(find, TENSORRT_MODULES)) or (find("torch") and local_device()))
 
 
 def _export(model: str, folder: Path, chunk_ms: int | None, target: Target) -> None:

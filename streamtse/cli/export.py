@@ -28,8 +28,8 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 )
 @click.option(
     "--backend",
-    type=click.Choice(["onnx", "tensorrt"], False),
-    help="[default: tensorrt for a GPU, onnx for the CPU]",
+    type=click.Choice(["onnx", "tensorrt", "torch"], False),
+    help="[default: the first of tensorrt, onnx and torch that can use the GPU; onnx for the CPU]",
 )
 @click.option("--gpu", help="An architecture such as sm89, or none.  [default: the local card]")
 @click.option(
@@ -88,7 +88,7 @@ def export_engines(
 @click.argument("bundle", type=Path)
 @click.option("--gpu", help="An architecture such as sm89.  [default: the local card]")
 def build_engines(bundle: Path, gpu: str | None) -> None:
-    """Rebuild BUNDLE's TensorRT engines and kernels from its graphs. Needs no PyTorch."""
+    """Rebuild BUNDLE's TensorRT engines, if it has any, and try its kernels on the card."""
     from streamtse.export.target import parse_gpu
     from streamtse.export.tensorrt.gpu_build import rebuild
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import cast
 
 import torch
 from tqdm import tqdm
 
 from streamtse.calibration.plan import Plan, calibrate
 from streamtse.chunking import Chunking, DynamicAxis, Offline
+from streamtse.export.availability import REQUIREMENTS
+from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.lowering.fused_operators import write_weights
 from streamtse.export.lowering.lower import lower
 from streamtse.export.onnx.interface import describe
@@ -18,15 +19,17 @@ from streamtse.export.onnx.weights import WeightsFile
 from streamtse.export.parity.compare import compare
 from streamtse.export.target import CPU_SLOTS, Target
 from streamtse.export.tensorrt.engine_builder import choose_library
-from streamtse.export.tensorrt.gpu_build import Say, build_for, choose_kernels, device_for
+from streamtse.export.tensorrt.gpu_build import build_for, device_for
+from streamtse.export.torch_bundle import write_checkpoint
 from streamtse.io.files import staged
-from streamtse.kernels.triton import selm_step
+from streamtse.kernels.triton.compiler import has_triton
+from streamtse.kernels.triton.parts import kernel_parts
 from streamtse.model.base import Model
 from streamtse.model.checkpoints.files import NAMED_MODELS, load_model, weights_hash
 from streamtse.model.checkpoints.hub import LICENCE
 from streamtse.model.families import ALL_PRESETS
-from streamtse.model.startse.network import StarTSE
 from streamtse.model.steps import Steps
+from streamtse.runtime.backends.cuda.tensorrt_library import RTX
 from streamtse.runtime.backends.registry import load_backend, require_onnxruntime
 from streamtse.runtime.manifest import Manifest, TensorSpec, check_replaceable
 from streamtse.runtime.tensor_spec import with_slots
@@ -48,10 +51,15 @@ def export_bundle(
     """
     check_replaceable(folder)
     device = device_for(target)
-    if device is None:
+    if device is None and target.backend != "torch":
         require_onnxruntime()
+    # What is missing is named before the slow part.
+    if device:
+        REQUIREMENTS[target.backend](device)
     if target.gpu and target.backend == "tensorrt":
-        choose_library(target.gpu, target.opset)  # name what is missing before the slow part
+        # TensorRT-RTX supports INT8 for weights only.
+        is_rtx = choose_library(target.gpu, target.opset) == RTX
+        target = dataclasses.replace(target, weight_only=is_rtx)
     if preset := ALL_PRESETS.get(model_name.removesuffix("-random")):
         preset.chunking(chunk_ms, context_seconds)  # refuse before the download, or the wait
     if model_name == "lauratse":
@@ -67,7 +75,16 @@ def export_bundle(
     with staged(folder) as draft:
         check_replaceable(folder)  # Again, as `staged` notices only what is saved from now on.
         draft.mkdir()
-        manifest = _write_graphs(model, model_name, chunking, target, plan, draft)
+        write = write_checkpoint if target.backend == "torch" else _write_graphs
+        manifest = dataclasses.replace(
+            write(model, chunking, target, plan, draft),
+            model=model_name,
+            weights_sha256=weights_hash(model),
+            precision=target.precision,
+            max_streams=target.max_streams,
+            fixed_batch=target.gpu is not None,
+            higher_precision_layers=plan.higher_precision_layers(),
+        ).write(draft)
         if target.gpu:
             manifest = build_for(draft, manifest, target)
         backend = load_backend(draft, "cuda" if device else "cpu", torch.get_num_threads())
@@ -76,20 +93,20 @@ def export_bundle(
         report.require_pass()
         manifest = manifest.write(draft)
         if device:
-            choose_kernels(draft, manifest, backend, device, say)
+            del backend  # frees the card for the trial
+            choose_kernels(draft, manifest, device, say)
         elif target.gpu:
-            say("Not yet run on a GPU. On the card, `streamtse verify` checks it.")
+            say("Not yet run on a GPU. On the card, run `streamtse build-engines` to check it.")
 
 
 def _write_graphs(
     model: Model,
-    model_name: str,
     chunking: Chunking | Offline,
     target: Target,
     plan: Plan,
     folder: Path,
 ) -> Manifest:
-    """Write the ONNX graphs, their weights and the manifest into `folder`."""
+    """Write the ONNX graphs and their weights into `folder`, and return their manifest."""
     steps = lower(model, chunking, target, plan)
     manifest, outputs = describe(steps, 1 if steps.sizes else target.slots)
     writer = _GraphWriter(steps, manifest, outputs, target.opset, folder)
@@ -111,22 +128,16 @@ def _write_graphs(
     fused = None
     if writer.calls:
         fused = write_weights(model, steps, plan.formats, writer.calls, folder)
-    kernels = None
-    if manifest.slots == 1 and selm_step.supports(model, plan.formats):
-        kernels = selm_step.write_selm_step(cast(StarTSE, model), cast(Chunking, chunking), folder)
-    return dataclasses.replace(
-        manifest,
-        model=model_name,
-        weights_sha256=weights_hash(model),
-        precision=target.precision,
-        opset=target.opset,
-        max_streams=target.max_streams,
-        fixed_batch=target.gpu is not None,
-        batched=batched,
-        fused=fused,
-        higher_precision_layers=plan.higher_precision_layers(),
-        kernels=kernels,
-    ).write(folder)
+    manifest = dataclasses.replace(
+        manifest, gpu=target.gpu, opset=target.opset, batched=batched, fused=fused
+    )
+    if target.gpu and has_triton() and (parts := kernel_parts(model, steps, plan.formats)):
+        from streamtse.export.kernel_graphs import write_kernel_graphs
+
+        manifest = dataclasses.replace(manifest, kernel_parts=parts)
+        kernels = write_kernel_graphs(model, steps, manifest, writer.save, folder)
+        manifest = dataclasses.replace(manifest, gpu_kernels=kernels)
+    return manifest
 
 
 class _GraphWriter:
@@ -141,14 +152,14 @@ class _GraphWriter:
         folder: Path,
     ) -> None:
         self._steps, self._graphs, self._outputs = steps, manifest.graphs, outputs
-        self._opset, self._weights = opset, WeightsFile(folder)
+        self._opset, self.save = opset, WeightsFile(folder).save
         self.calls: dict[str, list[Call]] = {}
 
     def write(
         self, graph: str, name: str, tensors: dict[str, TensorSpec], largest_sizes: dict[str, int]
     ) -> None:
         """Save `graph` as `name`, with its inputs shaped as in `tensors`."""
-        spec, step, save = self._graphs[graph], getattr(self._steps, graph), self._weights.save
+        spec, step, save = self._graphs[graph], getattr(self._steps, graph), self.save
         inputs = {key: tensors[key] for key in spec.inputs}
         model = trace(step, inputs, self._outputs[graph], self._opset, largest_sizes)
         if not kernel_nodes(model):

@@ -2,41 +2,46 @@
 
 import dataclasses
 import shutil
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from streamtse.errors import BackendError, SettingError
+from streamtse.errors import SettingError
+from streamtse.export.kernel_choice import Say, choose_kernels
 from streamtse.export.parity.recording import check_against_saved
 from streamtse.export.target import IN_PLACE_OPSET, Target, local_device
 from streamtse.export.tensorrt.engine_builder import build_engines
 from streamtse.io.files import staged
-from streamtse.kernels.triton.compiler import compile_kernels, has_triton
-from streamtse.runtime.backends.base import Backend
-from streamtse.runtime.backends.cuda.backend import CudaBackend
+from streamtse.kernels.triton.compiler import has_triton, source_hash, write_cubins
+from streamtse.runtime.backends.cuda import ENTRY
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.cuda.kernel_runner import with_subgraphs
 from streamtse.runtime.backends.cuda.onnx_runner import has_cuda_provider
 from streamtse.runtime.manifest import BUILT, Manifest, check_replaceable, read_manifest
-
-TIMED_CHUNKS = 20
-Say = Callable[[str], None]
 
 
 def build_for(folder: Path, manifest: Manifest, target: Target) -> Manifest:
     """Build the engines and kernels for `target` in `folder`, and write the updated manifest."""
     assert target.gpu is not None
-    engines = build_engines(folder, manifest, target.gpu) if target.backend == "tensorrt" else None
-    kernels = manifest.kernels and dataclasses.replace(
-        manifest.kernels, compiled={}, chosen_on=None
-    )
-    if kernels and has_triton():
-        kernels = compile_kernels(kernels, target.gpu, folder)
-    if engines and manifest.opset < IN_PLACE_OPSET:
+    if target.backend == "torch":  # which compiles its kernels as it loads
+        return dataclasses.replace(manifest, gpu=target.gpu, kernels_chosen_on=None).write(folder)
+    if target.backend == "tensorrt" and manifest.opset < IN_PLACE_OPSET:
         manifest = _with_copied_caches(manifest)
+    kernels, engines, parts = manifest.gpu_kernels, None, set()
+    kernels = kernels and dataclasses.replace(kernels, compiled={})
+    # Kernels are used only once they have been tried on the card, so only there are they compiled.
+    if kernels and device_for(target) and has_triton() and kernels.source_hash == source_hash():
+        kernels = write_cubins(kernels, target.gpu, folder)
+        parts = {part for split in kernels.graphs.values() for part in split.parts}
+    if target.backend == "tensorrt":
+        split = kernels.graphs if kernels and parts else {}
+        engines = build_engines(folder, with_subgraphs(manifest, split), target.gpu)
     return dataclasses.replace(
-        manifest, backend=target.backend, gpu=target.gpu, engines=engines, kernels=kernels
+        manifest,
+        backend=target.backend,
+        gpu=target.gpu,
+        engines=engines,
+        gpu_kernels=kernels,
+        kernel_parts=sorted(parts),
+        kernels_chosen_on=None,
     ).write(folder)
 
 
@@ -56,48 +61,8 @@ def _with_copied_caches(manifest: Manifest) -> Manifest:
 def device_for(target: Target) -> Device | None:
     """Return the local GPU if it can run what was built for `target`, or else None."""
     device = local_device()
-    has_library = target.backend == "tensorrt" or has_cuda_provider()
+    has_library = target.backend != "onnx" or has_cuda_provider()
     return device if device and device.architecture == target.gpu and has_library else None
-
-
-def choose_kernels(
-    folder: Path, manifest: Manifest, plain: Backend, device: Device, say: Say
-) -> None:
-    """Enable the decode kernels if, on this card, they match PyTorch and outrun `plain`."""
-    if not (manifest.kernels and manifest.kernels.compiled):
-        say("Decode kernels: none. They need Triton, no batch, and a plain FP16 StarTSE SELM.")
-        return
-    kernels = dataclasses.replace(manifest.kernels, chosen_on=device.name)
-    with_kernels = dataclasses.replace(manifest, kernels=kernels)
-    try:
-        backend = CudaBackend(folder, with_kernels, device)
-        report = check_against_saved(backend, folder)
-    except BackendError as error:
-        say(f"Decode kernels: not used, as they cannot run here. {error}")
-        return
-    if not report.passed:
-        say(f"{report.text()}\nDecode kernels: not used, as they disagree with PyTorch.")
-        return
-    ours, theirs = chunk_ms(backend), chunk_ms(plain)
-    verdict = "used" if ours < theirs else "not used"
-    say(f"Decode kernels: {verdict}. A chunk takes {ours:.2f} ms with them, {theirs:.2f} without.")
-    if ours < theirs:
-        with_kernels.write(folder)
-
-
-def chunk_ms(backend: Backend) -> float:
-    """Return the median milliseconds that a chunk's graphs take with a full KV cache."""
-    manifest, seconds = backend.manifest, []
-    workspace = backend.workspace(manifest.stream_graphs)
-    prefix = manifest.tensors["selm.0.value.start"].shape[2]
-    state = {"top_k": manifest.top_k, "position": manifest.chunking.blocks, "prefix_length": prefix}
-    for name, value in state.items():
-        workspace.write(name, np.array([value]))
-    for _ in range(TIMED_CHUNKS):
-        began = time.perf_counter()
-        workspace.run(manifest.programs["next"])
-        seconds.append(time.perf_counter() - began)
-    return 1000 * float(np.median(seconds))
 
 
 def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
@@ -105,8 +70,9 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
     manifest = read_manifest(folder, check_built=False)
     if manifest.gpu is None:
         raise SettingError(f"{folder} is for the CPU. Run `export-engines --backend tensorrt`.")
-    target = Target("tensorrt", gpu or Device(0).architecture, manifest.precision)
-    if target.opset < manifest.opset:
+    kind = "torch" if manifest.backend == "torch" else "tensorrt"
+    target = Target(kind, gpu or Device(0).architecture, manifest.precision)
+    if kind == "tensorrt" and target.opset < manifest.opset:
         raise SettingError(
             f"{target.gpu} needs graphs of its own. Run `export-engines --backend onnx --gpu "
             f"{target.gpu}`, and then this command on that bundle."
@@ -118,10 +84,10 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
         )
         manifest = build_for(draft, manifest, target)
         if device := device_for(target):
-            backend = CudaBackend(draft, manifest, device)
+            backend = ENTRY.load(draft, manifest, device.index, 1)
             report = check_against_saved(backend, draft)
             say(report.text())
             report.require_pass()
-            choose_kernels(draft, manifest, backend, device, say)
+            choose_kernels(draft, manifest, device, say)
         else:
-            say(f"The engines have not been run: there is no {target.gpu} card here.")
+            say(f"The bundle has not been run: there is no {target.gpu} card here.")

@@ -14,6 +14,8 @@ from streamtse.model.startse.config import TOKENS_PER_FRAME
 from streamtse.model.startse.network import SELM_PADDING, StarTSE
 from streamtse.model.steps import State, Steps, at_frame
 
+LARGEST_LOGIT = 1e30
+
 
 class StarSteps(Steps):
     """Each method that takes a `state` is exported as the graph of its name."""
@@ -133,4 +135,6 @@ def next_position(state: State, chunking: Chunking) -> Tensors:
 
 def with_alarm(latents: Tensor, logits: Tensor) -> Tensor:
     """Pass on any NaN in SELM's logits, which its tokens would hide from the runtime."""
-    return latents + logits.mean((1, 2, 3))[:, None, None] * 0
+    # TensorRT may fold a product with zero, but not a comparison.
+    alarm = logits.mean((1, 2, 3))[:, None, None]
+    return torch.where(alarm.abs() < LARGEST_LOGIT, latents, alarm)

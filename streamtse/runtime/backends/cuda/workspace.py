@@ -1,9 +1,11 @@
 """A workspace on the card. A chunk is one upload, one graph replay and one download."""
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from streamtse.errors import BackendError
 from streamtse.runtime.backends.arena import ALIGNMENT, Arena
 from streamtse.runtime.backends.base import CHUNK_INPUTS, CHUNK_OUTPUT, Array, corner
 from streamtse.runtime.backends.cuda.device import Resources
+from streamtse.runtime.backends.cuda.voices import Kept, VoiceMemory
 from streamtse.runtime.manifest import Manifest
 
 
@@ -19,31 +22,37 @@ class Bound(NamedTuple):
 
     launch: Callable[[int], None]  # enqueues the graph on the given stream
     capturable: Callable[[], bool]  # asked after a first launch
-    updates_state: bool = False  # otherwise its `updates` are copied after it
+    # Whether it writes one of the graph's `updates`. If not, it updates that state in place.
+    writes: Callable[[str], bool] = lambda output: True
     # Is told the shapes of its tensors, whenever any that varies has changed.
     reshape: Callable[[dict[str, list[int]]], None] = lambda shapes: None
 
 
-class Runner(Protocol):
+class Runner(ABC):
     """One loaded graph."""
 
+    @abstractmethod
     def bind(self, addresses: dict[str, int], resources: Resources) -> Bound:
         """Bind the graph to buffers, given each one's address on the device."""
+
+    def warmed_up(self) -> None:  # noqa: B027 - most have nothing to save
+        """Note that the graph has run, and so save anything that would speed up the next load."""
 
 
 class DeviceWorkspace:
     """A `Workspace` whose buffers are in the GPU's memory."""
 
     def __init__(
-        self, resources: Resources, manifest: Manifest, runners: Mapping[str, Runner]
+        self,
+        resources: Resources,
+        manifest: Manifest,
+        runners: Mapping[str, Runner],
+        voices: VoiceMemory,
     ) -> None:
         """Allocate for the graphs in `runners`, then warm up and capture their programs."""
         self.resources, self._manifest, self._sizes = resources, manifest, manifest.sizes_at(0)
-        self._varying = {
-            graph
-            for graph in runners
-            if any(x.dynamic_axis for x in manifest.buffers([graph]).values())
-        }
+        self._voices = voices
+        self._varying = set(filter(manifest.varies, runners))
         self._reshaped: set[str] = set()
         buffers = manifest.buffers(list(runners))
         inputs = {name: buffers[name] for name in CHUNK_INPUTS if name in buffers}
@@ -115,15 +124,36 @@ class DeviceWorkspace:
             self._sizes |= sizes
             self._reshaped.clear()
 
-    def write(self, name: str, values: Array, slot: int = 0) -> None:
+    def keep(self, name: str) -> Kept:
+        """Return a copy of an output of enrolment that stays on the card, for `write`."""
+        resources, (source, size) = self.resources, self._place(name, 0)
+        with resources.current():
+            kept = self._voices.take(self._manifest.tensors[name])
+            resources.call("cuMemcpyDtoDAsync", kept.address, source, size, resources.stream)
+            resources.wait()
+        return kept
+
+    def _write_kept(self, name: str, kept: Kept, slot: int) -> None:
+        """A voice's part fills its state, or is shorter on one axis, as a cache's prefix is."""
+        (to, size), shape = self._place(name, slot), self._manifest.tensors[name].shape
+        shorter = [axis for axis in range(1, len(shape)) if kept.spec.shape[axis] != shape[axis]]
+        (axis,) = shorter or [1]
+        rows = math.prod(shape[1:axis])
+        with self.resources.current():
+            self.resources.copy_rows(to, kept.address, rows, kept.spec.nbytes // rows, size // rows)
+
+    def write(self, name: str, values: Array | Kept, slot: int = 0) -> None:
+        if isinstance(values, Kept):
+            self._write_kept(name, values, slot)
+            return
         if name in CHUNK_INPUTS:
             self._staged[name][slot : slot + 1] = values
             return
         whole = self._zeros(name)
         whole[corner(values.shape)] = values
         with self.resources.current():
+            # The driver has taken its own copy of pageable memory by the time that this returns.
             self.resources.upload(self._place(name, slot)[0], whole)
-            self.resources.wait()
 
     def run(self, graphs: Sequence[str], slots: range = range(1)) -> None:
         resources = self.resources
@@ -157,8 +187,8 @@ class DeviceWorkspace:
                 self._bound[graph].reshape({k: spec.shape_at(self._sizes) for k, spec in tensors})
                 self._reshaped.add(graph)
             self._bound[graph].launch(stream)
-            if self._bound[graph].updates_state:
-                continue
-            for state, new, size in self._arena.copies(self._manifest.graphs[graph].updates):
+            updates, writes = self._manifest.graphs[graph].updates, self._bound[graph].writes
+            written = {output: state for output, state in updates.items() if writes(output)}
+            for state, new, size in self._arena.copies(written):
                 places = self._base + state, self._base + new
                 self.resources.call("cuMemcpyDtoDAsync", *places, size, stream)
