@@ -62,7 +62,7 @@ def test_a_phone_call_and_its_reference_have_a_phones_band():
     call = CONDITIONS["Two voices, a phone call, enrolled from it"]
     white = np.random.default_rng(0).normal(0, 0.1, 16_000).astype(np.float32)
     scene = call.scene(Scene(white, white, white), 0)
-    for samples in (scene.heard, scene.reference):
+    for samples in (scene.mixture, scene.reference):
         power = np.abs(np.fft.rfft(samples * np.hanning(16_000))) ** 2
         assert max(power[:150].mean(), power[4_200:].mean()) < 1e-3 * power[500:3_000].mean()
 

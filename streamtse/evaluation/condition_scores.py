@@ -68,7 +68,7 @@ class ConditionScores:
     def _score(
         self, condition: Condition, scene: Scene, quieter: bool, metrics: list[tuple[Metric, Any]]
     ) -> None:
-        mixture, voice = scene.heard, Voice(scene.reference)
+        mixture, voice = scene.mixture, Voice(scene.reference)
         for index, system in enumerate(self._systems):
             output = system.run(mixture, voice, mixture if condition.kind == "absent" else None)
             values = _signal_metrics(condition.kind, output, mixture, scene, quieter)

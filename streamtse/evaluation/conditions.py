@@ -34,7 +34,7 @@ class Scene:
     codec: str | None = None  # the telephone codec that the mixture passes through
 
     @property
-    def heard(self) -> Samples:
+    def mixture(self) -> Samples:
         """The mixture that the model receives: both signals, passed through the codec if any."""
         mixture = self.target + self.other
         return through_codec(mixture, self.codec) if self.codec else mixture
@@ -142,7 +142,7 @@ def _recorded_noise(noises: list[Samples], scene: Scene, random: Generator) -> S
 
 
 def _quiet(scene: Scene, _: Generator) -> Scene:
-    gain = np.float32(10 ** (-45 / 20)) / np.abs(scene.heard).max()
+    gain = np.float32(10 ** (-45 / 20)) / np.abs(scene.mixture).max()
     return replace(scene, target=scene.target * gain, other=scene.other * gain)
 
 

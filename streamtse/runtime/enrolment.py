@@ -54,7 +54,7 @@ class Enrolment:
         self.voice = None if voice is None else check_voice(voice)
         self._listener = _Listener()
 
-    def hear(self, chunk: Samples) -> None:
+    def add_chunk(self, chunk: Samples) -> None:
         """Take in a chunk at the model's rate, and enrol if it completes enough speech."""
         listener, voice = self._listener, None
         if self.voice is None:

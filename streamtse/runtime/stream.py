@@ -25,17 +25,23 @@ from streamtse.runtime.lag import Lag
 from streamtse.runtime.voice import Voice
 
 
-class Cutter(Protocol):
-    """Cuts audio at the model's rate into what the model reads. As much comes out as goes in."""
+class ModelRunner(Protocol):
+    """The part of a stream that buffers 16 kHz samples and runs the model on them.
 
-    activities: list[float]
+    `Chunker` does so in live chunks, and `Segmenter` in offline segments. After `finish`, as many
+    samples have come out as went in.
+    """
+
+    activities: list[float]  # of each chunk that has run since the stream last emptied this
 
     def completes_chunk(self, samples: int) -> bool:
         """Return whether feeding this many more samples would run the model."""
 
-    def feed(self, samples: Samples) -> list[Block]: ...
+    def feed(self, samples: Samples) -> list[Block]:
+        """Take in samples, and return the output that they complete."""
 
-    def finish(self) -> list[Block]: ...
+    def finish(self) -> list[Block]:
+        """Run the model on the samples that are left, and return the rest of the output."""
 
     def close(self) -> None:
         """Release what the stream holds, and drop the rest of the output."""
@@ -66,7 +72,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
 
     def __init__(
         self,
-        begin: Callable[[], Cutter],
+        begin: Callable[[], ModelRunner],
         model_delay: int,
         sample_rate: int,
         packets: Packets,
@@ -79,7 +85,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
     ) -> None:
         self._sample_rate, self._generative = sample_rate, generative
         self._enrolment, self._lag = enrolment or Enrolment(), lag or Lag()
-        self._bypass, self._passes = False, False
+        self._bypass, self._passthrough = False, False
         self.max_attenuation_db, self.residual = max_attenuation_db, residual
         self._activity = 0.0
         self._activities: list[float] = []
@@ -89,7 +95,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
         has_high_band = sample_rate > SAMPLE_RATE and not generative
         self._high_band = HighBand(sample_rate) if has_high_band else None
         self._dry, self._blend = SampleQueue(), Blend(sample_rate)
-        self._cutter: Cutter | None = begin()  # last, so that a refused setting takes no slot
+        self._runner: ModelRunner | None = begin()  # last, so that a refused setting takes no slot
         repair_after_fork(self)
 
     @property
@@ -189,7 +195,7 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
     def enroll(self) -> Voice:
         """Enrol now from the latest speech, on a stream that has no voice. Return the new voice."""
         with self._lock:
-            self._open_cutter()
+            self._open_runner()
             return self._enrolment.enroll()
 
     def flush(self) -> Flushed:
@@ -199,9 +205,9 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
 
     def close(self) -> None:
         """Give the stream's place back. Audio that `flush` has not drained is dropped."""
-        cutter, self._cutter = self._cutter, None
-        if cutter:
-            cutter.close()
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -216,31 +222,31 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
             self._lock = threading.RLock()
             self.close()
 
-    def _open_cutter(self) -> Cutter:
-        if self._cutter is None:
+    def _open_runner(self) -> ModelRunner:
+        if self._runner is None:
             raise StreamClosedError(
                 "This stream has been flushed or closed. Open another with `Extractor.open`."
             )
-        return self._cutter
+        return self._runner
 
     def _admit(self, packet: Audio) -> bool:
         """The quick half of `push`: check a packet and keep it. Return whether to `_run`."""
-        cutter = self._open_cutter()
+        runner = self._open_runner()
         self._packets.admit(packet)
         if self._activities:
             self._activities = []
-        return cutter.completes_chunk(self._to_model.most_output(self._packets.waiting_frames))
+        return runner.completes_chunk(self._to_model.most_output(self._packets.waiting_frames))
 
     def _run(self, last: bool = False) -> Output:
         """Put the waiting packets through the model, and return what is ready."""
         with self._lock:
-            cutter = self._open_cutter()
+            runner = self._open_runner()
             try:
                 self._dry.add(dry := self._packets.drain())
-                heard = self._to_model(dry, last)
+                model_input = self._to_model(dry, last)
                 if self._high_band:
-                    self._high_band.heard.add(heard)
-                blocks = cutter.feed(heard) + (cutter.finish() if last else [])
+                    self._high_band.model_input.add(model_input)
+                blocks = runner.feed(model_input) + (runner.finish() if last else [])
                 output = [self._emit(block) for block in blocks]
                 if last:  # Resampling there and back rounds the length twice.
                     rest = self._from_model(NOTHING, True)[: (owed := len(self._dry))]
@@ -248,20 +254,21 @@ class Stream(CheckedAttributes, Generic[Flushed]):  # noqa: UP046 (see Flushed)
             except BaseException:
                 self.close()  # its state is now part of the way through a chunk
                 raise
-            self._activities, cutter.activities = cutter.activities, []
+            self._activities, runner.activities = runner.activities, []
             self._activity = self._activities[-1] if self._activities else self._activity
             return self._packets.write(np.concatenate([NOTHING, *output]))
 
     def _emit(self, block: Block) -> Samples:
-        self._passes = block.passes
+        self._passthrough = block.passthrough
         wet = self._high_band.subtract(block.samples) if self._high_band else block.samples
         return self._mix(self._from_model(wet))
 
     def _mix(self, wet: Samples) -> Samples:
-        """Combine the model's output, now at the caller's rate, with the input it came from."""
+        """Mix the model's output (wet), now at the caller's rate, with its input (dry)."""
         dry = self._dry.take(len(wet))
         if self._high_band:
             wet = self._high_band.add(wet, dry)
-        floor = 1.0 if self._bypass or self._passes else 10 ** (-self._max_attenuation_db / 20)
+        is_bypassed = self._bypass or self._passthrough
+        floor = 1.0 if is_bypassed else 10 ** (-self._max_attenuation_db / 20)
         gains = (1.0, floor - 1) if self._residual else (floor, 1 - floor)
         return self._blend(dry, wet, *gains)

@@ -36,7 +36,11 @@ CURE = f"Give about {KEPT_SECONDS} s of the person speaking alone."
 
 
 class Voice:
-    """Holds audio, not a model's caches, so one voice works with every bundle."""
+    """A target speaker's reference: up to 5 s of their speech, chosen from a recording.
+
+    Make one from samples or raw PCM, or from a file with `load`. It holds audio, and not a model's
+    caches, so it works with every bundle.
+    """
 
     def __init__(
         self,

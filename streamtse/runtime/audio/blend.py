@@ -8,14 +8,17 @@ FADE_SECONDS = 0.01
 
 
 class Blend:
-    """Works at the caller's rate, so that a bypass gives back exactly what went in."""
+    """A dry/wet mixer: dry is a stream's input, and wet is the voice extracted from it.
+
+    It works at the caller's rate, so that a bypass gives back exactly what went in.
+    """
 
     def __init__(self, sample_rate: int) -> None:
         self._step = 1 / (FADE_SECONDS * sample_rate)
         self._gains: tuple[float, float] | None = None
 
     def __call__(self, dry: Samples, wet: Samples, dry_gain: float, wet_gain: float) -> Samples:
-        """Return the weighted sum of the input and the voice in it. Changed gains fade in."""
+        """Return the weighted sum of the two signals. Changed gains fade in."""
         if not len(wet):
             return wet
         gains = dry_gain, wet_gain

@@ -1,8 +1,9 @@
 """Keeps the sound above 8 kHz, which the model never hears, at the gain of the octave below it.
 
-With `gain` changing slowly, and `heard` the input at the model's rate, the output is
+Let `dry` be the input, `low` the same at the model's rate, and `wet` the model's output. With
+`gain` changing slowly, the stream's output is
 
-    upsample(wet) + gain * (dry - upsample(heard))  =  upsample(wet - gain * heard) + gain * dry
+    upsample(wet) + gain * (dry - upsample(low))  =  upsample(wet - gain * low) + gain * dry
 
 The second form needs only one resampler.
 """
@@ -25,10 +26,10 @@ KEPT_HOPS = 3  # more than the resampler holds back
 
 
 class HighBand:
-    """Goes round one stream's upsampler: call `subtract` before it, and `add` after it."""
+    """Restores one stream's sound above 8 kHz. Call `subtract`, then upsample, then `add`."""
 
     def __init__(self, sample_rate: int) -> None:
-        self.heard = SampleQueue()  # for the stream to fill
+        self.model_input = SampleQueue()  # for the stream to fill
         self._ratio = SAMPLE_RATE / sample_rate
         # The gain is linear between these points, which are counted at the model's rate.
         self._times, self._gains = np.array([-HOP, 0]), np.zeros(2)
@@ -36,9 +37,9 @@ class HighBand:
 
     def subtract(self, wet: Samples) -> Samples:
         """Measure the gain in the model's next output, and take the input at that gain from it."""
-        heard = self.heard.take(len(wet))
+        low = self.model_input.take(len(wet))
         hops = np.zeros((2, len(wet) + -len(wet) % HOP), np.float32)
-        hops[:, : len(wet)] = wet, heard
+        hops[:, : len(wet)] = wet, low
         spectra = hops.reshape(2, -1, HOP) @ BASIS
         kept, whole = np.vecdot(spectra, spectra)
         gains = np.sqrt(kept / (whole + SILENT_ENERGY)).clip(max=1)
@@ -46,7 +47,7 @@ class HighBand:
         ends = start + HOP * np.arange(1, len(gains) + 1)
         self._times = np.concatenate([self._times[-KEPT_HOPS:], ends])
         self._gains = np.concatenate([self._gains[-KEPT_HOPS:], gains])
-        return wet - self._gain(start, len(wet), 1) * heard
+        return wet - self._gain(start, len(wet), 1) * low
 
     def add(self, upsampled: Samples, dry: Samples) -> Samples:
         """Add the input back at the same gain, now at the caller's rate."""

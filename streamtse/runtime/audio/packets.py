@@ -37,7 +37,10 @@ def rate_or_default(sample_rate: int | None, pcm: str = "s16le") -> int:
 
 
 class Packets:
-    """One stream's format. Output takes the form of the last packet, in mono."""
+    """Converts one stream's packets, arrays or PCM bytes, to mono floats, and its output back.
+
+    It buffers packets between `admit` and `drain`. Output has the format of the last packet.
+    """
 
     def __init__(
         self,

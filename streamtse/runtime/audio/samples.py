@@ -16,10 +16,10 @@ MAX_AMPLITUDE = 1e6
 
 
 class Block(NamedTuple):
-    """Some of a model's output. If it `passes`, the stream returns its own input there instead."""
+    """A span of output at 16 kHz. For a `passthrough` span, the stream returns its input."""
 
     samples: Samples
-    passes: bool = False
+    passthrough: bool = False
 
 
 def as_samples(array: NDArray[np.floating]) -> Samples:

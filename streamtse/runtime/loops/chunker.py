@@ -33,7 +33,10 @@ class Loop(Protocol):
 
 
 class Chunker:
-    """One live stream at the model's rate. `start_of` gives a voice's starting state."""
+    """Gathers a live stream's 16 kHz samples into chunks, and gives each to its `Loop`.
+
+    `start_of` returns the state that enrolment gives for a voice.
+    """
 
     def __init__(
         self,
@@ -48,8 +51,8 @@ class Chunker:
         self._start_of, self._enrolment, self._lag = start_of, enrolment, lag
         self._delay = manifest.delay_samples
         # The chunk, after the input that the output still lags by.
-        self._heard = np.zeros(self._delay + manifest.chunking.samples, np.float32)
-        self._chunk = self._heard[self._delay :]
+        self._input = np.zeros(self._delay + manifest.chunking.samples, np.float32)
+        self._chunk = self._input[self._delay :]
         self._filled, self._owed, self._first = 0, 0, True
         self._remove_offset = OffsetRemover()
         self._running: Voice | None = None  # the voice whose state the loop holds
@@ -85,25 +88,24 @@ class Chunker:
 
     def _next(self) -> list[Block]:
         self._chunk[: self._filled] = self._remove_offset(self._chunk[: self._filled])
-        heard, before = self._heard[: len(self._chunk)].copy(), self._running
+        dry, previous_voice = self._input[: len(self._chunk)].copy(), self._running
         with self._lag.timing(len(self._chunk) / SAMPLE_RATE):
-            self._enrolment.hear(self._chunk[: self._filled])
+            self._enrolment.add_chunk(self._chunk[: self._filled])
             voice = None if self._lag.is_skipping else self._enrolment.voice
-            output = self._extract(voice) if voice or before else heard
+            output = self._extract(voice) if voice or previous_voice else dry
         self._running = None if self._lag.is_skipping else voice
-        power = np.square(output).mean() / (np.square(heard).mean() + SILENT_POWER)
+        power = np.square(output).mean() / (np.square(dry).mean() + SILENT_POWER)
         self.activities.append(min(float(power), 1.0))
-        self._heard[: self._delay] = self._heard[len(self._chunk) :]
+        self._input[: self._delay] = self._input[len(self._chunk) :]
         output = output[self._delay * self._first :][: self._owed]
-        # The stream fades to and from its input where the model's output is sound: not while a
+        # The stream fades to and from its input where the model's output is valid: not while a
         # fresh start rises from silence, and before the model stops.
-        start = 0 if before or self._first else max(self._delay, MEL_HOP)
+        start = 0 if previous_voice or self._first else max(self._delay, MEL_HOP)
         stop = len(output) if self._running else max(len(output) - MEL_HOP, 0) if voice else 0
         self._filled, self._owed, self._first = 0, self._owed - len(output), False
-        parts = np.split(output, [min(start, stop), stop])
-        return [
-            Block(x, passes) for x, passes in zip(parts, (True, False, True), strict=True) if len(x)
-        ]
+        head, body, tail = np.split(output, [min(start, stop), stop])
+        blocks = Block(head, passthrough=True), Block(body), Block(tail, passthrough=True)
+        return [block for block in blocks if len(block.samples)]
 
     def _extract(self, voice: Voice | None) -> Samples:
         """Run the chunk. If the voice has changed, run it for both, and fade from old to new."""

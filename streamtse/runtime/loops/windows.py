@@ -30,8 +30,8 @@ class WindowLoop:
             decoder.restart()
             self._window, self._tokens = NOTHING, NO_TOKENS
         chunking, delay = manifest.chunking, manifest.delay_samples
-        heard = np.concatenate([self._window, chunk])
-        self._window = heard[-chunking.context_samples :]
+        samples = np.concatenate([self._window, chunk])
+        self._window = samples[-chunking.context_samples :]
         earlier = (len(self._window) - len(chunk)) // decoder.hop
         prompt = self._tokens[len(self._tokens) - earlier :]
         with decoder.turn():
@@ -39,7 +39,7 @@ class WindowLoop:
                 self._tokens = decoder.generate(self._window, prompt, len(chunk) // decoder.hop)
             except NotFiniteError:
                 return None
-            workspace.write("mixture", np.pad(heard, (delay, 0))[None, -len(chunk) - delay :])
+            workspace.write("mixture", np.pad(samples, (delay, 0))[None, -len(chunk) - delay :])
             workspace.write("active", np.array([1]))
             workspace.run(manifest.programs["first" if first else "next"])
         return workspace.read("output")[0]
