@@ -65,6 +65,11 @@ def test_g711_is_read_and_written_at_8_khz_as_ffmpeg_reads_it(starter, pcm):
     np.testing.assert_array_equal(g711(passed, pcm), g711(codes, pcm))
 
 
+def test_a_g711_call_that_sent_nothing_still_ends_with_bytes(quick_starter):
+    rest = quick_starter.open(pcm="mulaw").flush()
+    assert (type(rest), len(rest)) == (bytes, 0)
+
+
 @pytest.mark.parametrize("rate", [8_000, 48_000])
 def test_a_stream_with_no_voice_passes_audio_until_it_has_learnt_one(quick_starter, rate):
     hiss = np.random.default_rng(0).normal(0, 0.001, 4 * 16_000).astype(np.float32)

@@ -116,3 +116,16 @@ def test_a_files_name_in_place_of_samples_says_what_to_call(tiny, name):
         tiny.enroll(name)
     with pytest.raises(AudioError, match="file's name"):
         tiny.extract(name, VOICE)
+    with pytest.raises(VoiceError, match=r"Voice\.load"):
+        tiny.open(name)
+
+
+@pytest.mark.parametrize("container", ["WAV", "OGG"])
+def test_a_files_bytes_are_loaded_as_a_file_and_never_as_pcm(quick_starter, container):
+    soundfile.write(file := io.BytesIO(), REFERENCE, 16_000, format=container)
+    data = file.getvalue()
+    with pytest.raises(VoiceError, match=r"not raw PCM.*Voice\.load"):
+        quick_starter.enroll(data)
+    with pytest.raises(AudioError, match="not raw PCM"):
+        quick_starter.extract(data, VOICE)
+    np.testing.assert_array_equal(Voice.load(data).samples, Voice.load(io.BytesIO(data)).samples)

@@ -9,7 +9,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 from serving import PCM
-from support import ROOT, VOICE
+from support import ROOT, VOICE, cli
 
 from streamtse import BackendError, Extractor, SettingError
 from streamtse.extras import install_command
@@ -49,6 +49,20 @@ def test_a_subclass_may_have_attributes_of_its_own(tiny):
 def test_bypass_refuses_a_string(tiny):
     with tiny.open(VOICE) as stream, pytest.raises(SettingError, match="True or False"):
         stream.bypass = "false"
+
+
+def test_a_callback_that_would_never_be_awaited_is_refused(quick_starter):
+    async def on_enroll(voice):
+        pass
+
+    with pytest.raises(SettingError, match="plain function"):
+        quick_starter.open(on_enroll=on_enroll)
+
+
+def test_a_raw_format_is_refused_where_there_is_no_pipe():
+    result = cli("extract", "call.wav", "--reference", "a.wav", "-o", "b.wav", "--pcm", "mulaw")
+    assert result.exit_code == 1
+    assert "--pcm goes with standard input or output" in result.output
 
 
 def test_the_pipecat_filter_takes_early_settings_and_refuses_unknown_ones(tiny):

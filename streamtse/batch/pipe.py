@@ -10,9 +10,10 @@ import numpy as np
 
 from streamtse.audio import AudioFile, audio_writer
 from streamtse.batch.one_file import FileExtractor
-from streamtse.batch.standard_input import SIGNATURE_BYTES, file_kind, read_standard_input
+from streamtse.batch.standard_input import read_standard_input
 from streamtse.errors import AudioError, SettingError
 from streamtse.io.files import check_outputs
+from streamtse.io.signatures import file_kind
 from streamtse.runtime.audio import g711
 from streamtse.runtime.audio.packets import Packets, Pcm, rate_or_default
 from streamtse.runtime.audio.samples import Samples
@@ -61,7 +62,7 @@ def _raw_voice(path: Path, raw: RawFormat, channel: int | None) -> Voice:
     if not path.is_file() or not path.stat().st_size:
         raise AudioError(f"{path} is missing or empty. Check the path.")
     data = memoryview(np.memmap(path, mode="r"))  # mapped, as it may be of any size
-    if kind := file_kind(bytes(data[:SIGNATURE_BYTES])):
+    if kind := file_kind(data):
         raise AudioError(f"{path} is {kind} file, not raw PCM. Leave out --raw-reference.")
     return Voice(data, raw.rate, channels=raw.channels, channel=channel, pcm=raw.pcm)
 

@@ -1,7 +1,6 @@
 """Reads raw PCM from standard input, until the source ends or a signal stops the recording."""
 
 import os
-import re
 import select
 import signal
 import sys
@@ -12,18 +11,10 @@ from functools import partial
 from typing import Any
 
 from streamtse.errors import AudioError
+from streamtse.io.signatures import SIGNATURE_BYTES, file_kind
 from streamtse.runtime.audio import g711
 
-READ_BYTES, SIGNATURE_BYTES, PROBE_BYTES = 65_536, 8, 16_384
-FILE_SIGNATURES = {
-    rb"RIFF|RF64|riff\x2e\x91": "a WAV",
-    rb"fLaC": "a FLAC",
-    rb"OggS": "an Ogg",
-    rb"ID3[\2-\4]\0": "an MP3 or AAC",
-    rb"\x1a\x45\xdf\xa3": "a WebM or Matroska",
-    rb"....(ftyp|styp|moov|moof)": "an MP4 or M4A",
-    rb"FORM|caff|\.snd|#!AMR|NIST_1A|wvpk|FLV\x01|\x30\x26\xb2\x75": "an encoded audio",
-}
+READ_BYTES, PROBE_BYTES = 65_536, 16_384
 # PCM may start like one of these frames by chance, so FFmpeg must confirm the format.
 FRAME_SIGNATURES = {
     rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd]": "an MP3",
@@ -46,7 +37,7 @@ def read_standard_input(until_saved: ExitStack, pcm: str) -> Iterator[bytes]:
     if not start:
         raise AudioError("Standard input was empty. Check the command that feeds it.")
     # A quiet telephone line often starts like a frame, and a probe would hold up two seconds of it.
-    framed = None if pcm in g711.SUBTYPES else _kind(FRAME_SIGNATURES, start)
+    framed = None if pcm in g711.SUBTYPES else file_kind(start, FRAME_SIGNATURES)
     if (kind := file_kind(start)) is None and framed:
         from streamtse.io.decoding import is_recording
 
@@ -61,17 +52,6 @@ def read_standard_input(until_saved: ExitStack, pcm: str) -> Iterator[bytes]:
     yield start
     yield from iter(partial(stdin.read1, READ_BYTES), b"")
     yield bytes(drained)
-
-
-def file_kind(start: bytes) -> str | None:
-    """Name the encoded format that these first bytes belong to, as in "a WAV", if there is one."""
-    return _kind(FILE_SIGNATURES, start)
-
-
-def _kind(signatures: dict[bytes, str], start: bytes) -> str | None:
-    return next(
-        (kind for pattern, kind in signatures.items() if re.match(pattern, start, re.DOTALL)), None
-    )
 
 
 def _end_on_signals(stack: ExitStack) -> bytearray:

@@ -120,6 +120,8 @@ def extract(
             "--rate, --channels and --raw-reference go with standard input. A file has its own "
             "format."
         )
+    if pcm != "s16le" and not piped:
+        raise SettingError("--pcm goes with standard input or output. A file has its own format.")
     reference, several = next(iter(references), None), len(references) > 1
     if piped and several:
         raise SettingError("A pipe carries one voice. Give one --reference, or use files.")

@@ -1,5 +1,6 @@
 """The voice that a live stream keeps, which the stream can learn from its own audio."""
 
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable
@@ -46,6 +47,11 @@ class Enrolment:
             )
         if not (on_enroll is None or callable(on_enroll)):
             raise SettingError(f"on_enroll is {on_enroll!r}. Give a function that takes a Voice.")
+        if inspect.iscoroutinefunction(on_enroll):
+            raise SettingError(
+                "on_enroll is async, but nothing would await it. Give a plain function, which may "
+                "call `asyncio.run_coroutine_threadsafe`."
+            )
         self._seconds, self._on_enroll = seconds, on_enroll
         self.set_voice(voice)
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamtse.errors import AudioError, SettingError
+from streamtse.io.signatures import file_kind
 from streamtse.runtime.attributes import CheckedAttributes
 from streamtse.runtime.audio.packets import Packets, rate_or_default
 from streamtse.runtime.audio.samples import Samples
@@ -240,6 +241,11 @@ class Extractor(CheckedAttributes):
         **options: Unpack[StreamKeywords],
     ) -> Output:
         """Return the target's voice from a whole recording, in the recording's own form."""
+        if kind := file_kind(mixture):
+            raise AudioError(
+                f"The mixture is {kind} file, not raw PCM. Decode it to samples first, or run "
+                "`streamtse extract` on the file."
+            )
         most, rest = self.extract_pieces(
             [mixture], voice, sample_rate=sample_rate, seed=seed, top_k=top_k, **options
         )

@@ -36,7 +36,8 @@ def load_starter(
     if chunk_ms not in SHIPPED_CHUNKS_MS:
         raise SettingError(
             f"The starter ships for chunks of {', '.join(map(str, SHIPPED_CHUNKS_MS))} ms, not "
-            f"{chunk_ms!r}. For another size, run `export-engines --chunk`, and load that bundle."
+            f"{chunk_ms!r}. For another multiple of 80, run `export-engines --chunk`, and load "
+            "that bundle."
         )
     if device not in SHIPPED_DEVICES:
         raise SettingError(

@@ -1,5 +1,6 @@
 """A target speaker, as a few seconds of their speech."""
 
+import io
 import itertools
 import os
 import re
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from streamtse.audio import AudioFile
 from streamtse.chunking import MEL_HOP, SAMPLE_RATE
 from streamtse.errors import AudioError, VoiceError
+from streamtse.io.signatures import file_kind
 from streamtse.runtime.audio.dc_offset import OffsetRemover
 from streamtse.runtime.audio.packets import Packets, rate_or_default
 from streamtse.runtime.audio.resampling import Resampler
@@ -54,6 +56,10 @@ class Voice:
             raise VoiceError(
                 "Expected samples, but got a file. Use `Voice.load(path)` to read a voice from one."
             )
+        if kind := file_kind(reference):
+            raise VoiceError(
+                f"The reference is {kind} file, not raw PCM. Read it as a file, with `Voice.load`."
+            )
         sample_rate = rate_or_default(sample_rate, form.get("pcm", "s16le"))
 
         def read() -> Iterator[Samples]:
@@ -87,9 +93,11 @@ class Voice:
 
     @classmethod
     def load(
-        cls, source: str | os.PathLike[str] | IO[bytes], max_seconds: float = MAX_SECONDS
+        cls, source: str | os.PathLike[str] | bytes | IO[bytes], max_seconds: float = MAX_SECONDS
     ) -> Self:
-        """Read a saved voice, or make one from any audio file."""
+        """Read a saved voice, or make one from any audio file. `source` may be its bytes."""
+        if isinstance(source, bytes | bytearray | memoryview):
+            source = io.BytesIO(source)
         origin = Path(source) if isinstance(source, str | os.PathLike) else source
 
         def read_again() -> Iterator[Samples]:
@@ -113,7 +121,8 @@ def check_voice(voice: Voice) -> Voice:
     """Return a voice, and refuse anything else, such as its audio."""
     if not isinstance(voice, Voice):
         raise VoiceError(
-            f"Expected a Voice, but got {type(voice).__name__}. Make one with `enroll`."
+            f"Expected a Voice, but got {type(voice).__name__}. Make one from a file with "
+            "`Voice.load`, or from samples with `Extractor.enroll`."
         )
     return voice
 

@@ -61,6 +61,8 @@ class Packets:
                 f"There is no channel {channel} among {channels}. They count from 0."
             )
         self._channels, self._downmix, self._pcm = channels, Downmix(channel), PCM_TYPES[pcm]
+        # Until a packet shows its format. Only a caller who sends bytes would choose another `pcm`.
+        as_bytes = as_bytes or pcm != "s16le"
         self._dtype: np.dtype[Any] = self._pcm if as_bytes else np.dtype(np.float32)
         self._as_bytes, self._partial, self._settled = as_bytes, b"", False
         self._g711 = g711.tables(pcm) if pcm in g711.SUBTYPES else None
@@ -134,8 +136,8 @@ class Packets:
     def _framed(self, packet: Any) -> np.ndarray:
         if not isinstance(packet, np.ndarray) and isinstance(packet, str | os.PathLike):
             raise AudioError(
-                "Expected samples, but got a file's name. Give an array or PCM bytes, or run "
-                "`streamtse extract` on the file."
+                "Expected samples, but got a file's name or other text. Give an array or PCM "
+                "bytes: decode base64 first, and for a file, run `streamtse extract`."
             )
         try:
             array = np.asarray(packet)
