@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import onnxruntime
@@ -16,7 +17,7 @@ from streamtse import BackendError, BundleError, Extractor, Voice
 from streamtse.export.target import Target, choose_target, local_device
 from streamtse.export.tensorrt import gpu_build
 from streamtse.runtime.backends.cuda.device import Device, Resources
-from streamtse.runtime.backends.pool import MAX_IDLE_WORKSPACES
+from streamtse.runtime.backends.pool import MAX_IDLE_WORKSPACES, WorkspacePool
 from streamtse.runtime.manifest import read_manifest
 
 CHUNK = 2560
@@ -75,6 +76,17 @@ def test_threads_share_a_card_and_idle_workspaces_are_bounded(engines, simulated
     for seed, output in enumerate(outputs):
         np.testing.assert_array_equal(output, extractor.extract(SHORT, VOICE, seed=seed))
     assert simulated.retained == 2 + MAX_IDLE_WORKSPACES  # the engines' and enrolment's too
+
+
+def test_an_enrolment_does_not_wait_while_a_batch_warms_up():
+    pool = WorkspacePool()
+
+    def warm_up(graphs):
+        threads.submit(pool.lend, None, ["enroll"], lambda _: Mock()).result(timeout=10)
+        return Mock()
+
+    with ThreadPoolExecutor(1) as threads:
+        pool.lend(None, ["encoder", "codec"], warm_up)
 
 
 def test_a_stream_outlives_its_extractor(engines, simulated):

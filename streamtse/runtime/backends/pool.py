@@ -15,7 +15,9 @@ class WorkspacePool:
     """Lends out workspaces. Each must have `reset`, which zeroes it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # One for each kind of workspace. An enrolment holds a turn on the card, so it must not wait
+        # for the seconds that a new batch takes to warm up.
+        self._locks: dict[frozenset[str], threading.Lock] = {}
         self._idle: dict[frozenset[str], deque[Any]] = defaultdict(deque)
 
     def add(self, graphs: list[str], workspace: Any) -> None:
@@ -30,8 +32,9 @@ class WorkspacePool:
         close: Callable[[Any], None] = lambda workspace: None,
     ) -> Workspace:
         """Return a zeroed workspace, which keeps `owner` alive and comes back when dropped."""
-        with self._lock:
-            idle = self._idle[frozenset(graphs)]
+        kind = frozenset(graphs)
+        with self._locks.setdefault(kind, threading.Lock()):
+            idle = self._idle[kind]
             while len(idle) > MAX_IDLE_WORKSPACES:
                 close(idle.popleft())
             workspace = idle.pop() if idle else create(graphs)

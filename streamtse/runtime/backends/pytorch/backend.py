@@ -41,9 +41,9 @@ class TorchBackend(BackendBase):
         where = on_the_cpu(torch.get_num_threads())
         if self.card:
             where = f"on {self.card.name}"
-            torch.cuda.synchronize(
-                self.device
-            )  # each workspace reads the weights on its own stream
+            # Each workspace reads the weights on its own stream. A wait for the whole device would
+            # fail, and spoil the capture, if another extractor were capturing a graph.
+            torch.cuda.current_stream(self.device).synchronize()
         mode = "CUDA graph replay" if replays else "compiled" if compiled else "eager"
         if replays and manifest.sizes:
             mode += " of its steps"
