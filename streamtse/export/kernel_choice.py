@@ -11,9 +11,10 @@ from streamtse.bench.timing import Feed
 from streamtse.export.parity.recording import check_against_saved
 from streamtse.isolation import isolated
 from streamtse.kernels.triton.compiler import has_triton
-from streamtse.runtime.backends.base import Backend
+from streamtse.runtime.backends.base import Backend, Workspace
 from streamtse.runtime.backends.cuda import ENTRY
 from streamtse.runtime.backends.cuda.device import Device
+from streamtse.runtime.backends.observed import ObservedBackend
 from streamtse.runtime.manifest import Manifest
 
 TIMED_CHUNKS = 20
@@ -46,6 +47,8 @@ def _try(folder: Path, manifest: Manifest, index: int) -> tuple[list[str], str]:
 
     parts = manifest.kernel_parts
     report = check_against_saved(backend := load(parts), folder)
+    if report.passed and manifest.backend == "torch" and manifest.slots > 1:
+        report = check_against_saved(_in_full_batches(backend), folder)
     if not report.passed:
         return [], f"not used, as they disagree with PyTorch.\n{report.text()}"
     ms = chunk_ms(backend)
@@ -60,6 +63,16 @@ def _try(folder: Path, manifest: Manifest, index: int) -> tuple[list[str], str]:
     if parts and ms < plain_ms:
         return parts, f"used for {', '.join(parts)}. {times}"
     return [], f"not used. {times}"
+
+
+def _in_full_batches(backend: Backend) -> Backend:
+    """Make every run compute all the slots. The PyTorch backend then launches other kernels."""
+    manifest = backend.manifest
+
+    def widen(graph: str, workspace: Workspace, _: object) -> None:
+        workspace.run([graph], range(manifest.slots if graph in manifest.stream_graphs else 1))
+
+    return ObservedBackend(backend, widen)
 
 
 def chunk_ms(backend: Backend) -> float:

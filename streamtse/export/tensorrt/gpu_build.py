@@ -88,6 +88,7 @@ def rebuild(folder: Path, gpu: str | None, say: Say) -> None:
             report = check_against_saved(backend, draft)
             say(report.text())
             report.require_pass()
+            del backend  # frees the card for the trial
             choose_kernels(draft, manifest, device, say)
         else:
             say(f"The bundle has not been run: there is no {target.gpu} card here.")
