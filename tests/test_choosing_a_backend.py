@@ -1,6 +1,7 @@
 """What `export-engines` chooses on each kind of machine, and what `streamtse doctor` says of it."""
 
 import sys
+from types import ModuleType
 
 import pytest
 from support import assert_refused, cli, export
@@ -59,6 +60,14 @@ def test_an_old_driver_is_named_at_load(engines, simulated):
     simulated.version = 12_040
     with pytest.raises(BackendError, match=r"built for CUDA 13, but .* has CUDA 12\.4"):
         Extractor(engines)
+
+
+def test_doctor_reports_libraries_that_are_installed_but_broken(simulated, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", ModuleType("onnxruntime"))
+    monkeypatch.setitem(sys.modules, "streamtse.runtime.backends.pytorch.cards", None)
+    report = cli("doctor").stdout
+    assert "pip uninstall onnxruntime onnxruntime-gpu" in report
+    assert "--backend torch: will not work. PyTorch cannot be imported" in report
 
 
 def test_with_no_gpu_library_a_card_is_left_alone(simulated, monkeypatch):

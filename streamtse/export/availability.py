@@ -18,8 +18,12 @@ def _require_tensorrt(card: Device) -> object:
 def _require_torch(card: Device) -> object:
     if not importlib.util.find_spec("torch"):
         raise BackendError(f"PyTorch is not installed. Run: {install_command('torch')}")
-    from streamtse.runtime.backends.pytorch.cards import torch_device
-
+    try:
+        from streamtse.runtime.backends.pytorch.cards import torch_device
+    except (ImportError, OSError) as error:  # as when another package has replaced its cuDNN
+        raise BackendError(
+            f"PyTorch cannot be imported ({error}). Run: pip install --force-reinstall torch"
+        ) from error
     return torch_device(card)
 
 

@@ -1,6 +1,5 @@
 """ONNX Runtime's CUDA provider, bound to our device buffers."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,12 @@ PROVIDER = "CUDAExecutionProvider"
 
 def has_cuda_provider() -> bool:
     """Whether onnxruntime-gpu is installed. It may still fail to load CUDA's libraries."""
-    if not importlib.util.find_spec("onnxruntime"):
-        return False
-    import onnxruntime
+    try:
+        import onnxruntime
 
-    return PROVIDER in onnxruntime.get_available_providers()
+        return PROVIDER in onnxruntime.get_available_providers()
+    except (ImportError, AttributeError):  # Uninstalling one build leaves the other's folder bare.
+        return False
 
 
 def require_cuda_provider(card: Device) -> None:
@@ -30,7 +30,8 @@ def require_cuda_provider(card: Device) -> None:
     if not has_cuda_provider():
         extra = "v100" if card.architecture == VOLTA else "onnx-gpu"
         raise BackendError(
-            f"This needs onnxruntime-gpu. Uninstall onnxruntime; then run: {install_command(extra)}"
+            "This needs onnxruntime-gpu. Run `pip uninstall onnxruntime onnxruntime-gpu`, as they "
+            f"share a folder; then run: {install_command(extra)}"
         )
     import onnxruntime
 
