@@ -44,7 +44,7 @@ RUNNABLE = {
         *("--streams", "--url", "--compare"),
     },
 }
-DOWNLOADED_MODEL = "lauratse"
+DOWNLOADED_MODELS = {"lauratse", "startse-mimi"}
 STAND_INS = {
     "MIXTURE": "mix.wav",
     "VOICE": "alice.wav",
@@ -86,7 +86,7 @@ def check_example(words: Words) -> None:
 def is_runnable(arguments: Words) -> bool:
     options = {word for word in arguments if re.match(r"--?\w", word)}
     has_rule = arguments[0] in RUNNABLE and options <= RUNNABLE[arguments[0]]
-    return has_rule and DOWNLOADED_MODEL not in arguments
+    return has_rule and DOWNLOADED_MODELS.isdisjoint(arguments)
 
 
 TO_RUN = list(dict.fromkeys(filter(is_runnable, filter(None, map(our_arguments, EXAMPLES)))))

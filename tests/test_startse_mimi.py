@@ -8,7 +8,6 @@ import pytest
 import safetensors
 import soundfile
 import torch
-from filelock import FileLock
 from support import (
     HER_VOICE,
     MAN,
@@ -41,8 +40,6 @@ from streamtse.model.startse_mimi.config import MimiConfig
 from streamtse.runtime.backends.pytorch.backend import TorchBackend
 from streamtse.runtime.manifest import read_manifest
 from streamtse.starter import DEMO_RECORDINGS
-from streamtse.train.recipe import load_recipe
-from streamtse.train.setup import first_model
 
 STACK = StackConfig(16, 2, 32, 1)
 SIZES = {"codec": "mimi-tiny", "dimension": 16, "hop_width": 4}
@@ -135,13 +132,9 @@ def test_only_the_packages_form_of_a_checkpoint_depends_on_its_starter(tmp_path,
 
 
 @pytest.fixture
-def speaking(hub, bundle, shared_folder):
-    """An INT8 bundle on the real starter and the real Mimi. Untrained, it corrects nothing."""
-    path = shared_folder / "startse-mimi.safetensors"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            save_checkpoint(first_model(load_recipe("startse-mimi")), path, torch.float16)
-    return bundle(str(path), 560, "int8", "--context", 1.2)
+def speaking(hub, bundle):
+    """An INT8 bundle of the shipped model. It cannot load if the starter has changed under it."""
+    return bundle("startse-mimi", 560, "int8", "--context", 1.2)
 
 
 def test_it_regenerates_the_target_with_fused_kernels(speaking, in_tmp_path):

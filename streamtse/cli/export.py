@@ -23,7 +23,7 @@ DEFAULT = click.core.ParameterSource.DEFAULT
 )
 @click.option(
     "--model",
-    help="starter, lauratse, a checkpoint's path, or a preset such as paper-random.  "
+    help="starter, startse-mimi, lauratse, a checkpoint's path, or a preset such as paper-random.  "
     "[default: starter; lauratse if --offline]",
 )
 @click.option(

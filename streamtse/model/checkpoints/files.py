@@ -21,11 +21,7 @@ SHIPPED_MODELS = {"starter": STARTER_CHECKPOINT, "startse-mimi": MIMI_CHECKPOINT
 RANDOM_MODELS = {
     f"{name}-random": x for name, x in ALL_PRESETS.items() if name not in SHIPPED_MODELS
 }
-NAMED_MODELS = (
-    *(name for name, path in SHIPPED_MODELS.items() if path.is_file()),
-    "lauratse",
-    *RANDOM_MODELS,
-)
+NAMED_MODELS = (*SHIPPED_MODELS, "lauratse", *RANDOM_MODELS)
 FILTER_WEIGHTS = "filter."
 
 
@@ -107,11 +103,6 @@ def load_model(name: str) -> Model:
 
         return load_checkpoint(released_lauratse())
     path = SHIPPED_MODELS.get(name, Path(name))
-    if name in SHIPPED_MODELS and not path.is_file():
-        raise CheckpointError(
-            f"This installation has no weights for {name}. Make them with "
-            f"`streamtse train {name}`, and give the checkpoint's path."
-        )
     if not path.is_file():
         raise CheckpointError(
             f"There is no model or checkpoint file {name}. "
