@@ -1,7 +1,7 @@
 """Writes the `startse-mimi` that ships in the package, which shares the package's starter.
 
-    python tools/ship_mimi.py CHECKPOINT    # from `streamtse train startse-mimi`, on that starter
-    python tools/ship_mimi.py               # keep the shipped weights, after the starter changed
+python tools/ship_mimi.py CHECKPOINT    # from `streamtse train startse-mimi`, on that starter
+python tools/ship_mimi.py               # keep the shipped weights, after the starter changed
 """
 
 import json
