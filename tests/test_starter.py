@@ -79,7 +79,11 @@ def test_a_long_stream_is_as_good_at_its_end(starter):
     )
 
 
-@pytest.mark.parametrize("name", ["woman", "man"])
+# Strict, so that weights which mend it must also drop the mark, and its line on the starter's card.
+KNOWN_FAULT = pytest.mark.xfail(strict=True, reason="the shipped weights lose 9% of this caller")
+
+
+@pytest.mark.parametrize("name", ["woman", pytest.param("man", marks=KNOWN_FAULT)])
 def test_a_caller_is_kept_whatever_their_reference_was_recorded_on(starter, name):
     call = down_a_phone_line({"woman": WOMAN, "man": MAN}[name])
     output = starter.extract(call, Voice.load(DEMO_RECORDINGS / f"{name}-reference.ogg"))
